@@ -1,0 +1,145 @@
+//! An agent's settings.
+
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::plan::{Mode, Path, Transport};
+use serde::{Deserialize, Deserializer, de};
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// An agent's settings. The JSON form has the same names, and any may be left out.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    /// The `host:port` to listen on. Port 0 takes a free one.
+    pub listen: String,
+    /// The `host` or `host:port` that peers are told, where it is not the one listened on.
+    pub advertise: Option<String>,
+    /// What carries the bytes. The two sides must not ask for different ones.
+    pub transport: Transport,
+    /// Who moves the bytes. The receiver's setting decides.
+    pub mode: Mode,
+    /// How the bytes move. The receiver's setting decides.
+    pub path: Path,
+    /// The secret that all members share.
+    pub secret: Option<Secret>,
+    /// A file with one secret a line. A peer needs any one of them.
+    pub secret_file: Option<PathBuf>,
+    /// Listen beyond loopback without a secret.
+    pub insecure: bool,
+    /// A name for this deployment. `join` refuses cards with another.
+    pub deployment: Option<String>,
+    /// The threads that copy host memory.
+    pub threads: usize,
+    /// The TCP streams to each peer rank. The receiver's setting decides.
+    pub streams: usize,
+    /// The most staging memory for each peer rank. In JSON, bytes or text such as `"32MiB"`.
+    #[serde(deserialize_with = "size")]
+    pub staging_bytes: u64,
+    /// The most multiprocessors that copy kernels take, or 0 for all.
+    pub multiprocessors: u32,
+    /// How long a peer may be silent before it counts as lost. In JSON, seconds.
+    #[serde(deserialize_with = "seconds")]
+    pub peer_timeout: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            listen: "127.0.0.1:0".into(),
+            advertise: None,
+            transport: Transport::Auto,
+            mode: Mode::Auto,
+            path: Path::Auto,
+            secret: None,
+            secret_file: None,
+            insecure: false,
+            deployment: None,
+            threads: cores.min(4),
+            streams: cores.clamp(2, 4),
+            staging_bytes: 32 << 20,
+            multiprocessors: 8,
+            peer_timeout: Duration::from_secs(5),
+        }
+    }
+}
+
+impl Config {
+    /// Reads settings from a JSON object.
+    pub fn from_json(text: &str) -> Result<Self> {
+        let mut reader = serde_json::Deserializer::from_str(text.trim_start_matches('\u{feff}'));
+        let config = serde_path_to_error::deserialize(&mut reader);
+        let config = config.map_err(|cause| error!(Config, "cannot read the agent's settings: {cause}"))?;
+        reader.end().map_err(|cause| error!(Config, "cannot read the agent's settings: {cause}"))?;
+        Ok(config)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        within("threads", self.threads, 1..=256)?;
+        within("streams", self.streams, 1..=8)?;
+        within("staging_bytes", self.staging_bytes, 32 << 10..=4 << 30)?;
+        within("peer_timeout", self.peer_timeout, Duration::from_millis(100)..=Duration::from_secs(86_400))?;
+        ensure!(
+            self.path != Path::Mapped || self.mode != Mode::Write,
+            Config,
+            "path \"mapped\" needs mode \"read\": only a receiver ever writes its own pool; leave one of them at \"auto\""
+        );
+        ensure!(
+            self.path != Path::Mapped || self.transport != Transport::Tcp,
+            Config,
+            "path \"mapped\" is not available on transport \"tcp\"; use transport \"loopback\", or another path"
+        );
+        Ok(())
+    }
+}
+
+fn within<T: PartialOrd + std::fmt::Debug>(name: &str, value: T, range: RangeInclusive<T>) -> Result<()> {
+    ensure!(range.contains(&value), Config, "{name} is {value:?}; it must be {:?} to {:?}", range.start(), range.end());
+    Ok(())
+}
+
+/// A shared secret, which is never shown.
+#[derive(Clone)]
+pub struct Secret(pub(super) String);
+
+impl<T: Into<String>> From<T> for Secret {
+    fn from(secret: T) -> Self {
+        Self(secret.into())
+    }
+}
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("<hidden>")
+    }
+}
+
+impl<'de> Deserialize<'de> for Secret {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        // The usual error would quote the value.
+        String::deserialize(deserializer).map(Self).map_err(|_| de::Error::custom("a secret must be text"))
+    }
+}
+
+fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "a size must be a whole number of bytes, or text such as \"32MiB\"")]
+    enum Size {
+        Bytes(u64),
+        Text(String),
+    }
+    match Size::deserialize(deserializer)? {
+        Size::Bytes(bytes) => Ok(bytes),
+        Size::Text(text) => parse_size::parse_size(text.trim())
+            .map_err(|_| de::Error::custom(format_args!("{text:?} is not a size; write it like \"32MiB\" or \"1GB\""))),
+    }
+}
+
+fn seconds<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
+    let seconds = f64::deserialize(deserializer)?;
+    Duration::try_from_secs_f64(seconds)
+        .map_err(|_| de::Error::custom(format_args!("{seconds} is not a time in seconds")))
+}

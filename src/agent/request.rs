@@ -1,0 +1,127 @@
+//! The arguments of an agent's calls.
+
+use crate::copy::After;
+use crate::layout::Table;
+use std::ops::Range;
+use std::time::Duration;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Block tables by group. A table lists block ids by position, from token 0.
+#[derive(Clone, Debug, Default)]
+pub struct Blocks(pub(super) Vec<(String, Option<Table>)>);
+
+impl Blocks {
+    /// No tables yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Gives a group's table.
+    pub fn table(mut self, group: impl Into<String>, blocks: impl IntoIterator<Item: Into<i64>>) -> Self {
+        self.0.push((group.into(), Some(blocks.into_iter().map(Into::into).collect())));
+        self
+    }
+
+    /// Leaves a group out of the request.
+    pub fn skip(mut self, group: impl Into<String>) -> Self {
+        self.0.push((group.into(), None));
+        self
+    }
+}
+
+/// Which tokens a request covers. A count `n` stands for `0..n`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Tokens {
+    /// The same range in every group.
+    All(Range<u64>),
+    /// A range for each group that has a table.
+    ByGroup(Vec<(String, Range<u64>)>),
+}
+
+impl From<u64> for Tokens {
+    fn from(count: u64) -> Self {
+        Self::All(0..count)
+    }
+}
+
+impl From<Range<u64>> for Tokens {
+    fn from(range: Range<u64>) -> Self {
+        Self::All(range)
+    }
+}
+
+/// The arguments of [`Agent::offer`](crate::Agent::offer).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Offer {
+    /// Where the cache lies. Every group is named.
+    pub blocks: Blocks,
+    /// The tokens that it holds.
+    pub tokens: Tokens,
+    /// How long the blocks are held, unless a peer's `hold` or `receive` asks for longer. 60 s by default.
+    pub timeout: Duration,
+    /// For streaming, how many tokens are computed so far. `None` means all.
+    pub ready: Option<u64>,
+    /// Bytes that the receiver's tag must equal.
+    pub tag: Option<Vec<u8>>,
+    /// GPU work that must finish before the blocks are read.
+    pub after: Option<After>,
+}
+
+impl Offer {
+    /// An offer with every option at its default.
+    pub fn new(blocks: Blocks, tokens: impl Into<Tokens>) -> Self {
+        Self { blocks, tokens: tokens.into(), timeout: DEFAULT_TIMEOUT, ready: None, tag: None, after: None }
+    }
+}
+
+/// The arguments of [`Agent::receive`](crate::Agent::receive).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Receive {
+    /// Where the cache goes. Every group is named.
+    pub blocks: Blocks,
+    /// The tokens that are wanted.
+    pub tokens: Tokens,
+    /// How long to wait, counted afresh from each `publish`. 60 s by default.
+    pub timeout: Duration,
+    /// The offer's id, where it differs from this request's.
+    pub remote: Option<String>,
+    /// Bytes that the offer's tag must equal.
+    pub tag: Option<Vec<u8>>,
+    /// Also zero whatever stays unwritten from the range's start to the table's end.
+    pub zero_rest: bool,
+    /// GPU work that must finish before the blocks are written.
+    pub after: Option<After>,
+}
+
+impl Receive {
+    /// A receive with every option at its default.
+    pub fn new(blocks: Blocks, tokens: impl Into<Tokens>) -> Self {
+        let tokens = tokens.into();
+        Self { blocks, tokens, timeout: DEFAULT_TIMEOUT, remote: None, tag: None, zero_rest: false, after: None }
+    }
+}
+
+/// The arguments of [`Agent::publish`](crate::Agent::publish).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Publish {
+    /// How many tokens are computed.
+    pub tokens: u64,
+    /// Tables that replace those of their groups. Entries that hold published tokens must stay as they are.
+    pub blocks: Blocks,
+    /// The names of the tensors that this is true of. `None` means all.
+    pub tensors: Option<Vec<String>>,
+    /// GPU work that must finish before the new tokens are read.
+    pub after: Option<After>,
+}
+
+impl Publish {
+    /// Publishes `tokens` tokens of every tensor.
+    pub fn new(tokens: u64) -> Self {
+        Self { tokens, blocks: Blocks::new(), tensors: None, after: None }
+    }
+}

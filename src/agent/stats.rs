@@ -1,0 +1,61 @@
+//! An agent's counters and health.
+
+use crate::Code;
+use crate::plan::{Mode, Path, Transport};
+use crate::protocol::Ending;
+use serde::Serialize;
+use std::collections::BTreeMap;
+
+/// Counters since the agent started, and its state now.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Whether the agent takes requests: it has joined, and is neither closed nor broken.
+    pub healthy: bool,
+    /// The offers.
+    pub offers: Counters,
+    /// The receives.
+    pub receives: Counters,
+    /// Connections that were turned away before they became links.
+    pub refused_connections: u64,
+    /// Links that ended by a reset, an error or silence.
+    pub lost_links: u64,
+    /// The links that are up.
+    pub links: Vec<LinkStats>,
+}
+
+/// The counters of offers, or of receives.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Those that have not ended.
+    pub live: u64,
+    /// Those that have, by ending.
+    pub ended: BTreeMap<Ending, u64>,
+    /// Those that failed, by code.
+    pub failures: BTreeMap<Code, u64>,
+    /// The bytes that the ended ones moved.
+    pub bytes: u64,
+    /// The operations that they took.
+    pub operations: u64,
+}
+
+/// A connection to one rank of a peer deployment.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct LinkStats {
+    /// The peer's address.
+    pub address: String,
+    /// Its rank in its deployment.
+    pub rank: usize,
+    /// Whether this agent is the one that sends.
+    pub sending: bool,
+    /// What carries the bytes.
+    pub transport: Transport,
+    /// Who moves them.
+    pub mode: Mode,
+    /// The paths that its tensors take. A link with none carries only acknowledgements.
+    pub paths: Vec<Path>,
+    /// Why these were chosen.
+    pub why: String,
+}

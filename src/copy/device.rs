@@ -1,0 +1,64 @@
+//! The border to a GPU. Nothing outside an implementation of [`Device`] knows the vendor.
+
+use super::Done;
+use crate::Result;
+use crate::memory::{Extent, Keep};
+
+/// GPU work that must finish before a request's blocks are touched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct After(pub(crate) Work);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Work {
+    Event(usize),
+    Stream(usize),
+}
+
+impl After {
+    /// The work that a `CUevent` has recorded when the call that takes this is made.
+    ///
+    /// # Safety
+    ///
+    /// `event` must be a live `CUevent` during that call.
+    pub unsafe fn cuda_event(event: usize) -> Self {
+        Self(Work::Event(event))
+    }
+
+    /// The work that is queued on a `CUstream` when the call that takes this is made. 0 is the default stream.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be a live `CUstream`, or 0, during that call.
+    pub unsafe fn cuda_stream(stream: usize) -> Self {
+        Self(Work::Stream(stream))
+    }
+}
+
+/// Memory that kernels can address at `address` for as long as `keep` lives.
+pub(crate) struct DeviceMapping {
+    pub address: u64,
+    pub keep: Keep,
+}
+
+/// One GPU. Any thread may call any method, and none changes the caller's current context.
+pub(crate) trait Device: Send + Sync {
+    /// Checks that `len` bytes at `address` are this GPU's memory.
+    fn check(&self, address: u64, len: u64) -> Result<()>;
+
+    /// Fills `to` from `from`, or with zeros, and returns at once. The extents have one length. Their views have grids
+    /// of the same sizes, or else one of them is a single run. Each bounded launch holds both extents' accesses until
+    /// it has finished. By `done`, which counts launches, the bytes are visible to any later kernel and to the host.
+    fn copy(&self, from: Option<Extent>, to: Extent, done: Done);
+
+    /// Returns at once, and calls `done` when `work` has finished. The caller may then destroy or reuse its handle.
+    fn after(&self, work: After, done: Done) -> Result<()>;
+
+    /// Lets kernels reach host memory. The caller keeps that memory mapped until the result is dropped.
+    fn pin(&self, address: u64, len: u64) -> Result<DeviceMapping>;
+
+    /// A handle with which a peer on this host, or in this process, can read a buffer, or why there is none.
+    fn export(&self, address: u64, len: u64) -> Result<Vec<u8>>;
+
+    /// Maps the `len` bytes that a peer exported, or says why this GPU cannot reach them.
+    fn import(&self, handle: &[u8], len: u64, same_process: bool) -> Result<DeviceMapping>;
+}

@@ -1,0 +1,38 @@
+//! Copy engines: they move bytes between two extents that this process, or its GPU, can address.
+
+pub(crate) mod cuda;
+mod device;
+pub(crate) mod host;
+mod workers;
+
+pub use device::After;
+pub(crate) use device::{Device, DeviceMapping};
+pub(crate) use workers::Workers;
+
+use crate::Result;
+use crate::error::error;
+use crate::memory::{Extent, Space};
+use std::sync::Arc;
+
+/// Called once when work ends, from any thread, with the number of operations that it took. It must not block.
+pub(crate) type Done = Box<dyn FnOnce(Result<u64>) + Send>;
+
+/// The engines of one agent.
+pub(crate) struct Copier {
+    pub workers: Workers,
+    pub device: Option<Arc<dyn Device>>,
+}
+
+impl Copier {
+    /// Fills `to` from `from`, or with zeros. Both have one length, and lie in one space.
+    pub fn copy(&self, from: Option<Extent>, to: Extent, done: Done) {
+        let alike = from.as_ref().is_none_or(|from| from.len() == to.len() && from.space() == to.space());
+        match (to.space(), &self.device) {
+            (Space::Host, _) if alike => host::start(&self.workers, from, to, done),
+            (Space::Gpu, Some(device)) if alike => device.copy(from, to, done),
+            (space, _) => {
+                done(Err(error!(Protocol, "no engine copies these {} bytes into {space:?} memory", to.len())))
+            }
+        }
+    }
+}

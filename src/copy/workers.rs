@@ -1,0 +1,110 @@
+//! Threads that share out host work a grain at a time, so that a small job never waits for a large one.
+
+use super::Done;
+use crate::Result;
+use crate::error::error;
+use parking_lot::{Condvar, Mutex};
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// About 50 microseconds of copying: the longest that a cancel or another job waits for a thread.
+const GRAIN: u64 = 512 << 10;
+
+struct Job {
+    bytes: u64,
+    work: Box<dyn Fn(Range<u64>) -> Result<u64> + Send + Sync>,
+    operations: Mutex<Result<u64>>,
+    done: Mutex<Option<Done>>,
+}
+
+/// The last grain to finish drops the job.
+impl Drop for Job {
+    fn drop(&mut self) {
+        if let Some(done) = self.done.get_mut().take() {
+            done(self.operations.get_mut().clone());
+        }
+    }
+}
+
+#[derive(Default)]
+struct Queue {
+    /// Each job with the first byte that no thread has taken.
+    jobs: VecDeque<(Arc<Job>, u64)>,
+    threads: usize,
+    stopped: bool,
+}
+
+#[derive(Default)]
+struct Shared {
+    queue: Mutex<Queue>,
+    wake: Condvar,
+}
+
+/// Threads start with the first job, and end after the last once this is dropped.
+pub(crate) struct Workers {
+    shared: Arc<Shared>,
+    threads: usize,
+}
+
+impl Workers {
+    pub fn new(threads: usize) -> Self {
+        Self { shared: Arc::default(), threads }
+    }
+
+    /// Calls `work` on ranges that cover `bytes`, until one fails. `done` gets the sum of what they return.
+    pub fn run(&self, bytes: u64, work: impl Fn(Range<u64>) -> Result<u64> + Send + Sync + 'static, done: Done) {
+        let mut queue = self.shared.queue.lock();
+        while queue.threads < self.threads {
+            let shared = self.shared.clone();
+            if let Err(cause) = std::thread::Builder::new().name("kvferry-copy".into()).spawn(move || shared.serve()) {
+                drop(queue);
+                return done(Err(error!(System, "cannot start a copy thread: {cause}; lower `threads`")));
+            }
+            queue.threads += 1;
+        }
+        let job = Job { bytes, work: Box::new(work), operations: Mutex::new(Ok(0)), done: Mutex::new(Some(done)) };
+        queue.jobs.push_back((Arc::new(job), 0));
+        if bytes > GRAIN {
+            self.shared.wake.notify_all();
+        } else {
+            self.shared.wake.notify_one();
+        }
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.shared.queue.lock().stopped = true;
+        self.shared.wake.notify_all();
+    }
+}
+
+impl Shared {
+    fn serve(&self) {
+        while let Some((job, grain)) = self.next_grain() {
+            if job.operations.lock().is_ok() {
+                let result = (job.work)(grain);
+                let mut operations = job.operations.lock();
+                *operations = operations.clone().and_then(|sum| Ok(sum + result?));
+            }
+        }
+    }
+
+    fn next_grain(&self) -> Option<(Arc<Job>, Range<u64>)> {
+        let mut queue = self.queue.lock();
+        loop {
+            if let Some((job, start)) = queue.jobs.pop_front() {
+                let end = job.bytes.min(start + GRAIN);
+                if end < job.bytes && job.operations.lock().is_ok() {
+                    queue.jobs.push_back((job.clone(), end));
+                }
+                return Some((job, start..end));
+            }
+            if queue.stopped {
+                return None;
+            }
+            self.wake.wait(&mut queue);
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Block tables, and the checks that a call can make on them.
+
+use super::Layout;
+use crate::Result;
+use crate::error::{ensure, error};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// Block ids by position, from token 0. Entries that a transfer does not touch may hold anything.
+pub(crate) type Table = Arc<[i64]>;
+
+/// A table for each group of a layout, or `None` where a request skips the group.
+pub(crate) type Tables = Vec<Option<Table>>;
+
+impl Layout {
+    /// The entries of a group's table that hold its part of `tokens`.
+    pub(crate) fn entries(&self, group: usize, tokens: &Range<u64>) -> Range<u64> {
+        self.groups[group].paged().map_or(0..1, |paged| paged.entries(&paged.windowed(tokens)))
+    }
+
+    /// Checks that `table` has a real block for each of `tokens`.
+    pub(crate) fn check_table(&self, group: usize, table: &[i64], tokens: &Range<u64>) -> Result<()> {
+        let (name, length) = (&self.groups[group].name, table.len());
+        let entries = self.entries(group, tokens);
+        ensure!(
+            length == 1 || self.groups[group].paged().is_some(),
+            Argument,
+            "the table of state group {name:?} has {length} blocks; give only the one that holds the state"
+        );
+        ensure!(
+            entries.end <= length as u64,
+            Argument,
+            "the table of group {name:?} has {length} blocks, but tokens {tokens:?} need {}; tables start at token 0",
+            entries.end
+        );
+        let null = self.groups[group].null_block();
+        for entry in entries {
+            let block = table[entry as usize];
+            ensure!(
+                Some(block) != null,
+                Argument,
+                "entry {entry} of group {name:?} is the null block {block}, but tokens {tokens:?} touch it; \
+                 narrow the range or give a real block"
+            );
+            self.check_block(group, entry, block)?;
+        }
+        Ok(())
+    }
+
+    /// Checks that the entries that a receive writes are distinct blocks of the pool. Null blocks are passed over.
+    pub(crate) fn check_destination(&self, group: usize, table: &[i64], entries: Range<u64>) -> Result<()> {
+        let null = self.groups[group].null_block();
+        let written = entries.map(|entry| (entry, table[entry as usize])).filter(|&(_, block)| Some(block) != null);
+        written.clone().try_for_each(|(entry, block)| self.check_block(group, entry, block))?;
+        match first_repeat(written.map(|(_, block)| block as u64)) {
+            None => Ok(()),
+            Some(block) => Err(error!(
+                Argument,
+                "block {block} is listed twice in the table of group {:?}; each destination block holds one position",
+                self.groups[group].name
+            )),
+        }
+    }
+
+    #[inline]
+    fn check_block(&self, group: usize, entry: u64, block: i64) -> Result<()> {
+        let capacity = self.capacities[group];
+        ensure!(
+            u64::try_from(block).is_ok_and(|block| block < capacity),
+            Argument,
+            "entry {entry} of group {:?} is block {block}, but its pool has {capacity} blocks; use ids 0 to {}",
+            self.groups[group].name,
+            capacity - 1
+        );
+        Ok(())
+    }
+}
+
+/// This runs on the engine's thread, so it uses a bitmap unless the ids are so sparse that sorting is quicker.
+fn first_repeat(mut blocks: impl Iterator<Item = u64> + Clone) -> Option<u64> {
+    let (count, highest) = blocks.clone().fold((0, 0), |(count, highest), block| (count + 1, block.max(highest)));
+    if highest / 64 > count * 16 {
+        let mut sorted: Vec<_> = blocks.collect();
+        sorted.sort_unstable();
+        return sorted.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0]);
+    }
+    let mut seen = vec![0u64; highest as usize / 64 + 1];
+    blocks.find(|block| {
+        let (word, bit) = (&mut seen[*block as usize / 64], 1 << (block % 64));
+        std::mem::replace(word, *word | bit) & bit != 0
+    })
+}

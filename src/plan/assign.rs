@@ -1,0 +1,182 @@
+//! Chooses a prefill rank for every value that a decode rank holds, and so proves that all are covered.
+
+use super::agree;
+use super::template::Supply;
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::layout::{Interleave, Kv, Layout, Tensor};
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// What one decode rank takes from each prefill rank that it acknowledges.
+pub(super) type Sources = BTreeMap<usize, Vec<Supply>>;
+
+/// A prefill rank's tensor.
+struct Holder {
+    rank: usize,
+    tensor: usize,
+    heads: Range<u64>,
+    share: Interleave,
+}
+
+/// Values of a decode rank's tensor that any one of `replicas` can supply.
+struct Need<'a> {
+    tensor: usize,
+    half: &'static [Option<Kv>],
+    heads: Range<u64>,
+    replicas: Vec<&'a Holder>,
+}
+
+pub(super) fn assign(prefill: &[Arc<Layout>], decode: &[Arc<Layout>]) -> Result<Vec<Sources>> {
+    let index = Index::new(prefill);
+    let mut readers = vec![0; prefill.len()];
+    let mut all = Vec::new();
+    for (rank, layout) in decode.iter().enumerate() {
+        prefill.iter().try_for_each(|theirs| agree::check_models([theirs.model(), layout.model()]))?;
+        let mut needs = Vec::new();
+        for (position, tensor) in layout.tensors().iter().enumerate() {
+            let place = format_args!("cannot map tensor {:?} of decode rank {rank}", tensor.name);
+            index.needs(layout, position, &mut needs).map_err(|error| error.within(place))?;
+        }
+        let sources = choose(needs, &mut readers);
+        for (&from, supply) in sources.iter().flat_map(|(from, supplies)| supplies.iter().map(move |one| (from, one))) {
+            agree::check([&prefill[from], layout], supply).map_err(|error| {
+                let name = &layout.tensors()[supply.tensors[1]].name;
+                error.within(format_args!("cannot map tensor {name:?} from prefill rank {from} to decode rank {rank}"))
+            })?;
+        }
+        all.push(sources);
+    }
+    // A replica that nobody reads still has blocks to free.
+    for unread in (0..prefill.len()).filter(|&rank| readers[rank] == 0) {
+        all[unread * decode.len() / prefill.len()].insert(unread, Vec::new());
+    }
+    Ok(all)
+}
+
+/// Takes each need from a rank that is read anyway, to save connections, or else from the least read replica.
+fn choose(mut needs: Vec<Need>, readers: &mut [usize]) -> Sources {
+    needs.sort_by_key(|need| (need.replicas.len(), need.tensor, need.heads.start, need.replicas[0].share));
+    let (mut sources, mut used) = (Sources::new(), vec![false; readers.len()]);
+    for Need { tensor, half, heads, replicas } in needs {
+        let best = replicas.iter().min_by_key(|holder| (!used[holder.rank], readers[holder.rank]));
+        let holder = best.expect("a need has a replica");
+        if !std::mem::replace(&mut used[holder.rank], true) {
+            readers[holder.rank] += 1;
+        }
+        let (supplies, tensors) = (sources.entry(holder.rank).or_default(), [holder.tensor, tensor]);
+        match supplies.last_mut() {
+            Some(keys) if keys.tensors == tensors && keys.heads == heads => keys.halves = &[Some(Kv::K), Some(Kv::V)],
+            _ => supplies.push(Supply { tensors, heads, halves: half }),
+        }
+    }
+    sources
+}
+
+/// The prefill's tensors, by name and half.
+struct Index<'a> {
+    prefill: &'a [Arc<Layout>],
+    holders: HashMap<(&'a str, Option<Kv>), Vec<Holder>>,
+}
+
+impl<'a> Index<'a> {
+    fn new(prefill: &'a [Arc<Layout>]) -> Self {
+        let mut holders = HashMap::<_, Vec<Holder>>::new();
+        for (rank, layout) in prefill.iter().enumerate() {
+            for (index, tensor) in layout.tensors().iter().enumerate() {
+                for &half in tensor.halves() {
+                    let holder = Holder {
+                        rank,
+                        tensor: index,
+                        heads: tensor.held_heads(),
+                        share: layout.group_of(index).share(),
+                    };
+                    holders.entry((tensor.name.as_str(), half)).or_default().push(holder);
+                }
+            }
+        }
+        Self { prefill, holders }
+    }
+
+    fn needs(&'a self, layout: &'a Layout, position: usize, needs: &mut Vec<Need<'a>>) -> Result<()> {
+        let (tensor, share) = (&layout.tensors()[position], layout.group_of(position).share());
+        for half in tensor.halves().chunks(1) {
+            let Some(holders) = self.holders.get(&(tensor.name.as_str(), half[0])) else {
+                return self.explain_absence(tensor);
+            };
+            // A different model should be reported as such, and not as the gaps in coverage that follow from it.
+            let sample = Supply { tensors: [holders[0].tensor, position], heads: tensor.held_heads(), halves: half };
+            agree::check([&self.prefill[holders[0].rank], layout], &sample)?;
+            let mut rest = tensor.held_heads();
+            while !rest.is_empty() {
+                let holding: Vec<_> = holders.iter().filter(|holder| holder.heads.contains(&rest.start)).collect();
+                let heads = rest.start..holding.iter().map(|holder| holder.heads.end).fold(rest.end, u64::min);
+                let sets =
+                    cover(&holding, share).map_err(|error| error.within(format_args!("head {}", heads.start)))?;
+                needs.extend(sets.into_iter().map(|replicas| Need {
+                    tensor: position,
+                    half,
+                    heads: heads.clone(),
+                    replicas,
+                }));
+                rest.start = heads.end;
+            }
+        }
+        Ok(())
+    }
+
+    /// Some half of `tensor` has no holder. That is fine only if it is optional, and its name is unknown.
+    fn explain_absence(&self, tensor: &Tensor) -> Result<()> {
+        let halves = [None, Some(Kv::K), Some(Kv::V)].into_iter();
+        let theirs: Vec<_> = halves.filter(|&half| self.holders.contains_key(&(tensor.name.as_str(), half))).collect();
+        ensure!(
+            theirs.is_empty(),
+            Mismatch,
+            "it holds {} on the prefill and {} on the decode; declare its kv axis, or kv, alike on both sides",
+            halves_in_words(&theirs),
+            halves_in_words(tensor.halves())
+        );
+        ensure!(
+            tensor.optional,
+            Mismatch,
+            "no prefill rank has a tensor of that name; load the same model on both sides, or declare it optional"
+        );
+        Ok(())
+    }
+}
+
+fn halves_in_words(halves: &[Option<Kv>]) -> &'static str {
+    match halves {
+        [Some(Kv::K)] => "only K",
+        [Some(Kv::V)] => "only V",
+        [None] => "no separate K and V",
+        _ => "K and V",
+    }
+}
+
+/// Sets of replicas that between them own each token of `wanted` exactly once.
+fn cover<'a>(holders: &[&'a Holder], wanted: Interleave) -> Result<Vec<Vec<&'a Holder>>> {
+    let mut families: Vec<_> = holders.iter().map(|holder| Interleave { rank: 0, ..holder.share }).collect();
+    families.sort_unstable();
+    families.dedup();
+    let mut gap = error!(Mismatch, "no prefill rank holds it; check each prefill rank's heads, and that all joined");
+    for family in families {
+        let shares = (0..family.world).map(|rank| Interleave { rank, ..family }).filter(|share| share.meets(wanted));
+        let sets = shares.map(|share| {
+            let replicas: Vec<_> = holders.iter().copied().filter(|holder| holder.share == share).collect();
+            if replicas.is_empty() { Err(share) } else { Ok(replicas) }
+        });
+        match sets.collect() {
+            Ok(sets) => return Ok(sets),
+            Err(Interleave { rank, world, .. }) => {
+                gap = error!(
+                    Mismatch,
+                    "no prefill rank holds the tokens of interleave rank {rank} of {world}; \
+                     check each prefill rank's interleave, and that all joined"
+                );
+            }
+        }
+    }
+    Err(gap)
+}

@@ -1,0 +1,75 @@
+//! What `zero_rest` clears: all that a transfer leaves unwritten, from its range's start to its table's end.
+
+use super::route::Ranges;
+use super::template::{Side, Supply, Template, Unit};
+use super::view::{Origin, View};
+use crate::Result;
+use crate::layout::{Group, Layout, Table};
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// Templates over whole units of some tensors of a decode rank, each with whether the prefill supplies them.
+#[derive(Debug)]
+pub(crate) struct Rest {
+    layout: Arc<Layout>,
+    copies: Vec<(Template, bool, Arc<[Origin]>)>,
+}
+
+impl Rest {
+    /// Takes each tensor's index, and whether the prefill supplies it.
+    pub(super) fn new(layout: Arc<Layout>, tensors: impl Iterator<Item = (usize, bool)>) -> Result<Self> {
+        let mut copies = HashMap::<(Template, bool), Vec<Origin>>::new();
+        for (index, supplied) in tensors {
+            let tensor = &layout.tensors()[index];
+            let all = Supply { tensors: [index; 2], heads: tensor.held_heads(), halves: tensor.halves() };
+            for (template, origins) in all.templates([&layout; 2])? {
+                copies.entry((template.localised(), supplied)).or_default().push(origins[1]);
+            }
+        }
+        let copies = copies.into_iter().map(|((template, supplied), origins)| (template, supplied, origins.into()));
+        let mut copies: Vec<(_, _, Arc<[Origin]>)> = copies.collect();
+        copies.sort_by_key(|(_, _, origins)| (origins[0].tensor, origins[0].offset));
+        Ok(Self { layout, copies })
+    }
+
+    pub fn view(&self, wanted: &Ranges, tables: &[Option<Table>]) -> Result<View> {
+        let mut grids = Vec::new();
+        for (template, supplied, origins) in &self.copies {
+            let index = template.paging[1].group;
+            let (Some(wanted), Some(table)) = (&wanted[index], &tables[index]) else { continue };
+            let group = &self.layout.groups()[index];
+            let (first, written, per_block) = units(group, template.unit, wanted);
+            let written = if *supplied && !written.is_empty() { written } else { first..first };
+            for blocks in real_blocks(table, first / per_block, group.null_block()) {
+                let (start, end) = (first.max(blocks.start * per_block), blocks.end * per_block);
+                for gap in [start..end.min(written.start), start.max(written.end)..end] {
+                    template.grids(Side::Receiver, origins, gap, table, &mut grids)?;
+                }
+            }
+        }
+        Ok(View::new(grids))
+    }
+}
+
+/// In local units: the first that may be zeroed, those that the transfer writes, and how many a block has.
+fn units(group: &Group, unit: Unit, wanted: &Range<u64>) -> (u64, Range<u64>, u64) {
+    let Some(paged) = group.paged() else { return (0, 0..1, 1) };
+    let (first, moved) = (paged.local_rows(wanted).start, paged.windowed(wanted));
+    match unit {
+        // A page that starts before the range holds part of a prefix hit.
+        Unit::Page => (first.div_ceil(paged.block_rows()), paged.entries(&moved), 1),
+        _ => (first, paged.local_rows(&moved), paged.block_rows()),
+    }
+}
+
+/// The stretches of entries, from `first` on, that hold no null block.
+fn real_blocks(table: &[i64], first: u64, null: Option<i64>) -> impl Iterator<Item = Range<u64>> {
+    let mut start = first;
+    let stretches = table.get(first as usize..).unwrap_or(&[]).split(move |&block| Some(block) == null);
+    stretches.filter_map(move |stretch| {
+        let entries = start..start + stretch.len() as u64;
+        start = entries.end + 1;
+        (!entries.is_empty()).then_some(entries)
+    })
+}

@@ -1,0 +1,152 @@
+//! Routes: what one prefill rank sends to one decode rank, in every request.
+
+use super::progress::Progress;
+use super::template::{Side, Supply, Template, Unit};
+use super::view::{Origin, View};
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::layout::{Layout, Table};
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A token range for each group of a layout, or `None` where a request skips the group.
+pub(crate) type Ranges = Vec<Option<Range<u64>>>;
+
+/// One pair of tensors under one template.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Member {
+    /// The sender's tensor and the receiver's.
+    pub tensors: [usize; 2],
+    /// The length of a contiguous run on each side.
+    pub runs: [u64; 2],
+}
+
+/// Templates, each with the origins of the tensors that share it.
+#[derive(Clone, Debug)]
+pub(crate) struct Route {
+    layouts: [Arc<Layout>; 2],
+    copies: Vec<(Template, Vec<[Origin; 2]>)>,
+}
+
+impl Route {
+    pub(super) fn new(layouts: [Arc<Layout>; 2], supplies: &[Supply]) -> Result<Self> {
+        let (mut copies, mut indices) = (Vec::new(), HashMap::new());
+        for supply in supplies {
+            for (template, origins) in supply.templates([&layouts[0], &layouts[1]])? {
+                let index = *indices.entry(template).or_insert_with_key(|template: &Template| {
+                    copies.push((template.clone(), Vec::new()));
+                    copies.len() - 1
+                });
+                copies[index].1.push(origins);
+            }
+        }
+        // Odd sizes go last, so that they do not misalign the rest in a staging chunk.
+        copies.sort_by_key(|(template, _)| std::cmp::Reverse(template.unit_bytes().trailing_zeros().min(6)));
+        Ok(Self { layouts, copies })
+    }
+
+    pub fn layout(&self, side: Side) -> &Layout {
+        &self.layouts[side as usize]
+    }
+
+    /// Whether the receiver only acknowledges this sender.
+    pub fn is_empty(&self) -> bool {
+        self.copies.is_empty()
+    }
+
+    pub fn members(&self) -> impl Iterator<Item = Member> {
+        self.copies.iter().flat_map(|(template, origins)| {
+            let runs = template.runs();
+            origins.iter().map(move |pair| Member { tensors: pair.map(|origin| origin.tensor), runs })
+        })
+    }
+
+    /// The route of the members for which `keep` holds. It is given their positions in [`Self::members`].
+    pub fn only(&self, mut keep: impl FnMut(usize) -> bool) -> Self {
+        let (mut part, mut positions) = (self.clone(), 0..);
+        part.copies.retain_mut(|(_, origins)| {
+            origins.retain(|_| positions.next().is_some_and(&mut keep));
+            !origins.is_empty()
+        });
+        part
+    }
+
+    /// Checks that an offer that holds `held` has everything in `wanted`.
+    pub fn check(&self, held: &Ranges, wanted: &Ranges) -> Result<()> {
+        let groups = self.layouts[1].groups().len();
+        ensure!(wanted.len() == groups, Protocol, "the receiver names {} groups of its {groups}", wanted.len());
+        for (template, origins) in &self.copies {
+            let Some(wanted) = &wanted[template.paging[1].group] else { continue };
+            self.check_copy(template, held[template.paging[0].group].as_ref(), wanted).map_err(|error| {
+                error.within(format_args!("tensor {:?}", self.layouts[0].tensors()[origins[0][0].tensor].name))
+            })?;
+        }
+        Ok(())
+    }
+
+    fn check_copy(&self, template: &Template, held: Option<&Range<u64>>, wanted: &Range<u64>) -> Result<()> {
+        let [theirs, ours] = [0, 1].map(|side| &self.layouts[side].groups()[template.paging[side].group]);
+        let skipped =
+            || error!(Range, "the offer skips its group {:?}; offer it, or skip it on both sides", theirs.name);
+        let (Some(theirs), Some(ours)) = (theirs.paged(), ours.paged()) else {
+            let (held, wanted) = (held.ok_or_else(skipped)?.end, wanted.end);
+            ensure!(
+                held == wanted,
+                Range,
+                "its state is valid at exactly the {held} tokens offered, but the range ends at {wanted}; end it there"
+            );
+            return Ok(());
+        };
+        let wanted = ours.windowed(wanted);
+        let held = match held {
+            None if wanted.is_empty() => return Ok(()),
+            held => theirs.windowed(held.ok_or_else(skipped)?),
+        };
+        ensure!(
+            wanted.end <= held.end,
+            Range,
+            "the range ends at {} tokens, but only {} are offered; end it there or before",
+            wanted.end,
+            held.end
+        );
+        ensure!(
+            ours.rows(&wanted).is_empty() || ours.rows(&wanted).start >= theirs.rows(&held).start,
+            Range,
+            "tokens {wanted:?} are wanted, but the sender holds only {held:?}; start later, or give both the same window"
+        );
+        Ok(())
+    }
+
+    /// One side's view of the part of `wanted` that became readable between two states of the offer.
+    pub fn view(&self, side: Side, wanted: &Ranges, round: [&Progress; 2], tables: &[Option<Table>]) -> Result<View> {
+        let mut grids = Vec::new();
+        for (template, origins) in &self.copies {
+            let Some(wanted) = &wanted[template.paging[1].group] else { continue };
+            let table = tables.get(template.paging[side as usize].group).and_then(Option::as_deref).unwrap_or(&[]);
+            let mut by_progress = BTreeMap::<[u64; 2], Vec<Origin>>::new();
+            for pair in origins {
+                let counts = round.map(|progress| progress.of(pair[0].tensor));
+                by_progress.entry(counts).or_default().push(pair[side as usize]);
+            }
+            for (counts, origins) in by_progress {
+                template.grids(side, &origins.into(), self.units(template, wanted, counts), table, &mut grids)?;
+            }
+        }
+        Ok(View::new(grids))
+    }
+
+    /// The units of `wanted` that are complete at the second of `counts` tokens, and were not at the first.
+    fn units(&self, template: &Template, wanted: &Range<u64>, counts: [u64; 2]) -> Range<u64> {
+        let Some(paged) = self.layouts[1].groups()[template.paging[1].group].paged() else {
+            let [before, now] = counts.map(|count| u64::from(count == Progress::WHOLE));
+            return before..now;
+        };
+        let wanted = paged.windowed(wanted);
+        let (all, [before, now]) = match template.unit {
+            Unit::Page => (paged.entries(&wanted), counts.map(|n| paged.local_rows(&(0..n)).end / paged.block_rows())),
+            _ => (paged.rows(&wanted), counts.map(|count| count / paged.tokens_per_row)),
+        };
+        all.start.max(before)..all.end.min(now)
+    }
+}

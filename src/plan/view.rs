@@ -1,0 +1,205 @@
+//! Views: where the bytes of a transfer lie in one side's tensors, in the order that they travel.
+//!
+//! Both sides of a transfer number its bytes alike, so a range of those numbers names the same values in either
+//! side's view, and in a staging chunk. Copy engines and transports see nothing but views and such ranges.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+/// A place in the memory of one tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Origin {
+    pub tensor: usize,
+    pub offset: i64,
+}
+
+/// `count` steps of `stride` bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Loop {
+    pub count: u64,
+    pub stride: i64,
+}
+
+/// Runs of equal length: one for each origin, then each span, then each index of `loops`, outer to inner.
+/// A run starts at the sum of its origin, its span and its loops' steps.
+#[derive(Clone, Debug)]
+pub(crate) struct Grid {
+    pub origins: Arc<[Origin]>,
+    pub spans: Vec<i64>,
+    pub loops: Vec<Loop>,
+    pub run: u64,
+}
+
+impl Grid {
+    /// Folds whatever is contiguous into longer loops and runs, keeping the order of the bytes.
+    pub fn new(origins: Arc<[Origin]>, spans: Vec<i64>, loops: impl IntoIterator<Item = Loop>, element: u64) -> Self {
+        let mut loops = merge(loops);
+        let inner = loops.pop_if(|inner| inner.stride == element as i64);
+        Self { origins, spans, loops, run: element * inner.map_or(1, |inner| inner.count) }
+    }
+
+    /// The bytes under one origin and one span.
+    pub fn span_bytes(&self) -> u64 {
+        self.run * self.loops.iter().map(|step| step.count).product::<u64>()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.span_bytes() * (self.origins.len() * self.spans.len()) as u64
+    }
+
+    /// The offsets that it touches, relative to an origin.
+    fn reach(&self) -> Range<i64> {
+        let (first, last) = (self.spans.iter().min().unwrap_or(&0), self.spans.iter().max().unwrap_or(&0));
+        self.loops.iter().fold(*first..last + self.run as i64, |reach, step| {
+            let distance = step.stride * (step.count as i64 - 1);
+            reach.start + distance.min(0)..reach.end + distance.max(0)
+        })
+    }
+}
+
+/// Drops loops of one step, and joins each loop that only continues the one inside it.
+pub(super) fn merge(loops: impl IntoIterator<Item = Loop>) -> Vec<Loop> {
+    let mut merged: Vec<Loop> = Vec::new();
+    for inner in loops.into_iter().filter(|step| step.count > 1) {
+        let outer = merged.pop_if(|outer| outer.stride == inner.stride * inner.count as i64);
+        merged.push(Loop { count: inner.count * outer.map_or(1, |outer| outer.count), ..inner });
+    }
+    merged
+}
+
+/// A sequence of grids. The two sides' views of one transfer have grids of the same sizes.
+#[derive(Debug, Default)]
+pub(crate) struct View {
+    grids: Vec<Grid>,
+    /// The number of each grid's first byte.
+    starts: Vec<u64>,
+    bytes: u64,
+    reach: BTreeMap<usize, Range<i64>>,
+}
+
+impl View {
+    pub fn new(mut grids: Vec<Grid>) -> Self {
+        grids.retain(|grid| grid.bytes() > 0);
+        let mut view = Self::default();
+        for grid in &grids {
+            view.starts.push(view.bytes);
+            view.bytes += grid.bytes();
+            let around = grid.reach();
+            for origin in grid.origins.iter() {
+                let (start, end) = (origin.offset + around.start, origin.offset + around.end);
+                let reach = view.reach.entry(origin.tensor).or_insert(start..end);
+                *reach = reach.start.min(start)..reach.end.max(end);
+            }
+        }
+        Self { grids, ..view }
+    }
+
+    /// The first `bytes` bytes of tensor 0.
+    pub fn contiguous(bytes: u64) -> Self {
+        Self::new(vec![Grid::new([Origin { tensor: 0, offset: 0 }].into(), vec![0], [], bytes)])
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Each tensor that it touches, with the bounds of the offsets.
+    pub fn reach(&self) -> &BTreeMap<usize, Range<i64>> {
+        &self.reach
+    }
+
+    /// The grids that hold `range`, each with the part of its own bytes that does.
+    pub fn grids(&self, range: Range<u64>) -> impl Iterator<Item = (&Grid, Range<u64>)> {
+        let first = self.starts.partition_point(|&start| start <= range.start).saturating_sub(1);
+        let from_first = self.grids[first..].iter().zip(&self.starts[first..]);
+        from_first
+            .take_while(move |&(_, &start)| start < range.end)
+            .map(move |(grid, start)| (grid, range.start.saturating_sub(*start)..grid.bytes().min(range.end - start)))
+            .filter(|(_, part)| !part.is_empty())
+    }
+
+    /// The bytes of `range`, in order.
+    pub fn lines(&self, range: Range<u64>) -> impl Iterator<Item = Line> {
+        self.grids(range).flat_map(|(grid, part)| Lines::new(grid, part))
+    }
+}
+
+/// `count` runs of `run` bytes, `stride` apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Line {
+    pub tensor: usize,
+    pub offset: i64,
+    pub run: u64,
+    pub count: u64,
+    pub stride: i64,
+}
+
+/// Walks part of a grid like an odometer, a line for each pass of its innermost loop.
+struct Lines<'a> {
+    grid: &'a Grid,
+    inner: Loop,
+    outer: &'a [Loop],
+    origin: usize,
+    span: usize,
+    indices: Vec<u64>,
+    /// The bytes of the current line that are behind us.
+    passed: u64,
+    left: u64,
+}
+
+impl<'a> Lines<'a> {
+    fn new(grid: &'a Grid, part: Range<u64>) -> Self {
+        let (&inner, outer) = grid.loops.split_last().unwrap_or((&Loop { count: 1, stride: 0 }, &[]));
+        let (mut line, passed) = num_integer::div_rem(part.start, inner.count * grid.run);
+        let mut indices = vec![0; outer.len()];
+        for (index, step) in indices.iter_mut().zip(outer).rev() {
+            (line, *index) = num_integer::div_rem(line, step.count);
+        }
+        let (origin, span) = num_integer::div_rem(line as usize, grid.spans.len());
+        Self { grid, inner, outer, origin, span, indices, passed, left: part.end - part.start }
+    }
+
+    #[inline]
+    fn advance(&mut self) {
+        self.passed = 0;
+        for (index, step) in self.indices.iter_mut().zip(self.outer).rev() {
+            *index += 1;
+            if *index < step.count {
+                return;
+            }
+            *index = 0;
+        }
+        self.span += 1;
+        if self.span == self.grid.spans.len() {
+            (self.origin, self.span) = (self.origin + 1, 0);
+        }
+    }
+}
+
+impl Iterator for Lines<'_> {
+    type Item = Line;
+
+    #[inline]
+    fn next(&mut self) -> Option<Line> {
+        if self.left == 0 {
+            return None;
+        }
+        let (Origin { tensor, offset }, Loop { count, stride }) = (self.grid.origins[self.origin], self.inner);
+        let steps: i64 = self.indices.iter().zip(self.outer).map(|(&index, step)| index as i64 * step.stride).sum();
+        let (offset, run) = (offset + self.grid.spans[self.span] + steps, self.grid.run);
+        let mut line = Line { tensor, offset, run, count, stride };
+        if self.passed > 0 || self.left < count * run {
+            let (runs, bytes) = num_integer::div_rem(self.passed, run);
+            line.offset += runs as i64 * stride + bytes as i64;
+            line.run = (run - bytes).min(self.left);
+            line.count = if line.run < run { 1 } else { (count - runs).min(self.left / run) };
+        }
+        self.left -= line.count * line.run;
+        self.passed += line.count * line.run;
+        if self.passed == count * run {
+            self.advance();
+        }
+        Some(line)
+    }
+}

@@ -1,0 +1,58 @@
+//! How a request ends.
+
+use crate::Error;
+use crate::named::named_enum;
+use crate::plan::{Mode, Path, Transport};
+use serde::Serialize;
+
+named_enum! {
+    /// The one ending of a request. Any later kind will be opt-in.
+    pub enum Ending("ending", Protocol) {
+        /// Every decode rank that this offer waited for has acknowledged it.
+        Released = "released",
+        /// The offer's deadline passed.
+        Expired = "expired",
+        /// The bytes are in place and usable.
+        Received = "received",
+        /// The request was cancelled, or its agent closed.
+        Cancelled = "cancelled",
+        /// See the event's error.
+        Failed = "failed",
+    }
+}
+
+/// The ending of an offer or a receive. From now on, nothing touches its blocks.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Event {
+    /// The request's id.
+    pub request: String,
+    /// How it ended.
+    pub kind: Ending,
+    /// Why it failed, for [`Ending::Failed`] alone.
+    pub error: Option<Error>,
+    /// What moved, and how.
+    pub report: Report,
+}
+
+/// What one request moved on one rank.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The bytes of cache that moved.
+    pub bytes: u64,
+    /// The copy programs, kernel launches, system calls and chunks that moved them across.
+    pub operations: u64,
+    /// What carried them, or the configured transport if no peer was reached.
+    pub transport: Transport,
+    /// Who moved them, or the configured mode if no peer was reached.
+    pub mode: Mode,
+    /// The path that carried the most bytes, or `None` if nothing moved.
+    pub path: Option<Path>,
+    /// The bytes that each path carried.
+    pub paths: std::collections::BTreeMap<Path, u64>,
+    /// Why this transport and these paths were chosen.
+    pub why: String,
+    /// From the call to the ending.
+    pub seconds: f64,
+}
