@@ -12,6 +12,7 @@ mod memory;
 mod named;
 mod plan;
 mod protocol;
+mod transport;
 
 pub use agent::{Agent, Blocks, Config, Counters, LinkStats, Offer, Publish, Receive, Secret, Stats, Tokens};
 pub use copy::After;

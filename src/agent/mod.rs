@@ -1,67 +1,268 @@
-//! The public handle.
+//! The public handle. Its calls check their arguments and queue a command; the progress thread does the rest.
 
+mod card;
+mod check;
 mod config;
+mod driver;
+mod ledger;
+mod published;
 mod request;
+mod setup;
+mod start;
 mod stats;
 
 pub use config::{Config, Secret};
 pub use request::{Blocks, Offer, Publish, Receive, Tokens};
 pub use stats::{Counters, LinkStats, Stats};
 
-use crate::error::error;
+use crate::copy::{After, Device, cuda};
+use crate::error::{ensure, error};
+use crate::memory::Gate;
+use crate::protocol::{Key, LONGEST, Order, Terms, Wish};
 use crate::{Buffer, Event, Layout, Result};
+use card::{Card, Membership, Source};
+use driver::{Command, Fence, Inbox, Input};
+use ledger::{Ledger, Live, Ticket};
+use parking_lot::Mutex;
+use published::Published;
+use setup::{Joined, Setup};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 /// One rank's end of every transfer. Any thread may call it. Dropping it closes it.
-pub struct Agent(std::os::fd::OwnedFd);
-
-#[allow(unused_variables, missing_docs)]
-impl Agent {
-    /// `buffers` has the memory of each of the layout's tensors, in order.
-    pub fn new(layout: Layout, buffers: Vec<Buffer>, config: Config) -> Result<Self> {
-        Err(error!(Unavailable, "no agent in this build"))
-    }
-    pub fn card(&self) -> &[u8] {
-        &[]
-    }
-    pub fn join(&self, cards: &[impl AsRef<[u8]>]) -> Result<()> {
-        Ok(())
-    }
-    pub fn address(&self) -> &str {
-        ""
-    }
-    pub fn identity(&self) -> &str {
-        ""
-    }
-    pub fn offer(&self, request: &str, offer: Offer) -> Result<()> {
-        Ok(())
-    }
-    pub fn publish(&self, request: &str, publish: Publish) -> Result<()> {
-        Ok(())
-    }
-    pub fn receive(&self, request: &str, source: &str, receive: Receive) -> Result<()> {
-        Ok(())
-    }
-    pub fn hold(&self, request: &str, source: &str, timeout: Duration) -> Result<()> {
-        Ok(())
-    }
-    pub fn release(&self, request: &str, source: &str) -> Result<()> {
-        Ok(())
-    }
-    pub fn cancel(&self, request: &str) {}
-    /// Waits up to `timeout` for an event, and takes the oldest. Works after `close`, and then never waits.
-    pub fn poll(&self, timeout: Duration) -> Option<Event> {
-        None
-    }
-    pub fn stats(&self) -> Stats {
-        Stats::default()
-    }
-    pub fn close(&self) {}
+///
+/// Only [`new`](Self::new), [`close`](Self::close) and, when asked to, [`poll`](Self::poll) wait. A call that returns an
+/// error has started nothing. Every offer and receive that was taken ends in exactly one [`Event`].
+pub struct Agent {
+    layout: Layout,
+    card: Card,
+    card_bytes: Vec<u8>,
+    identity: String,
+    joined: Arc<Joined>,
+    ledger: Arc<Ledger>,
+    inbox: Inbox,
+    keys: AtomicU64,
+    /// The pool's GPU, or the one that an `after` first came from.
+    device: Mutex<Option<Arc<dyn Device>>>,
+    pool_gate: Gate,
+    progress: Mutex<Option<JoinHandle<()>>>,
+    process: u32,
 }
 
+impl Agent {
+    /// Starts listening. `buffers` has the memory of each of the layout's tensors, in order.
+    pub fn new(layout: Layout, buffers: Vec<Buffer>, config: Config) -> Result<Self> {
+        config.check()?;
+        let (secrets, local) = (start::secrets(&config)?, start::local(&layout, buffers, &config)?);
+        let (listener, address) = start::listen(&config)?;
+        let incarnation = u128::from_le_bytes(crate::transport::random()?);
+        let card = Card {
+            incarnation,
+            address: address.to_string(),
+            deployment: config.deployment.clone(),
+            layout: layout.to_json(),
+        };
+        let (device, pool_gate) = (Mutex::new(local.copier.device.clone()), local.pool.gate().clone());
+        let failed = |cause| error!(System, "cannot start the agent: {cause}; check `ulimit -n` and `ulimit -u`");
+        let (ledger, joined) =
+            (Arc::new(Ledger::new(config.transport, config.mode).map_err(failed)?), Arc::<Joined>::default());
+        let setup = Setup::new(config, secrets, local, joined.clone());
+        let (inbox, progress) = driver::spawn(listener, setup, ledger.clone()).map_err(failed)?;
+        tracing::info!("listening as {address}");
+        Ok(Self {
+            layout,
+            card_bytes: card.to_bytes(),
+            card,
+            identity: Source { incarnation: Some(incarnation), address }.to_string(),
+            joined,
+            ledger,
+            inbox,
+            keys: AtomicU64::new(0),
+            device,
+            pool_gate,
+            progress: Mutex::new(Some(progress)),
+            process: std::process::id(),
+        })
+    }
+
+    /// Who this rank is and what it holds, for [`join`](Self::join). It holds no secret.
+    pub fn card(&self) -> &[u8] {
+        &self.card_bytes
+    }
+
+    /// Makes this agent a rank of a deployment. Every rank passes the same cards, in rank order, once.
+    pub fn join(&self, cards: &[impl AsRef<[u8]>]) -> Result<()> {
+        self.ledger.book().check_open()?;
+        self.joined.set(Membership::new(&self.card, cards)?)
+    }
+
+    /// The `host:port` that peers call. Any rank's stands for its deployment.
+    pub fn address(&self) -> &str {
+        &self.card.address
+    }
+
+    /// The address with this agent's incarnation. As a source, it fails at once after a restart.
+    pub fn identity(&self) -> &str {
+        &self.identity
+    }
+
+    /// Lets a decode deployment read a request's cache. The blocks stay unchanged until its event, or its `cancel`.
+    pub fn offer(&self, request: &str, offer: Offer) -> Result<()> {
+        let ticket = self.ticket(request, true)?;
+        let (tables, held) = check::request(&self.layout, offer.blocks, offer.tokens)?;
+        let published = Published::new(&self.layout, held.clone(), tables, offer.ready)?;
+        let terms = Terms { key: ticket.key, held, tag: check::tag(offer.tag)?, timeout: offer.timeout.min(LONGEST) };
+        let (snapshot, fence) = (published.snapshot(&self.layout), self.fence(ticket.key, offer.after)?);
+        self.start(ticket.clone(), Some(published), Command::Offer { ticket, terms, snapshot, fence })
+    }
+
+    /// Says that more of an offer is computed, and restarts both sides' timeouts.
+    /// It does nothing if the offer has ended before its last token was published.
+    pub fn publish(&self, request: &str, publish: Publish) -> Result<()> {
+        let mut book = self.ledger.book();
+        book.check_open()?;
+        let Some(Live { ticket, published: Some(published), .. }) = book.live.get_mut(request) else {
+            let ended = book.cut_short.iter().any(|id| **id == *request);
+            ensure!(ended, Argument, "there is no live offer {request:?} to publish to; offer it first, with `ready`");
+            return Ok(());
+        };
+        let next = published.then(&self.layout, publish.tokens, publish.blocks, publish.tensors.as_deref())?;
+        let (key, snapshot, fence) = (ticket.key, next.snapshot(&self.layout), self.fence(ticket.key, publish.after)?);
+        *published = next;
+        self.inbox.send(Input::Command(Command::Publish { key, snapshot, fence }));
+        Ok(())
+    }
+
+    /// Fetches a request's cache from the deployment at `source`: an [`address`](Self::address) or an
+    /// [`identity`](Self::identity). The blocks are not the engine's to use until its event.
+    pub fn receive(&self, request: &str, source: &str, receive: Receive) -> Result<()> {
+        let ticket = self.ticket(request, false)?;
+        let (tables, tokens) = check::request(&self.layout, receive.blocks, receive.tokens)?;
+        check::destination(&self.layout, &tables, &tokens, receive.zero_rest)?;
+        let order = Order {
+            source: Source::parse(source)?.to_string().into(),
+            offer: check::id(receive.remote.as_deref().unwrap_or(request))?,
+            // Zeroing writes bytes too, so it waits for a tag's check.
+            ack_only: check::wants_nothing(&self.layout, &tokens) && !(receive.zero_rest && receive.tag.is_some()),
+            wish: Wish { tokens, tag: check::tag(receive.tag)? },
+            tables,
+            timeout: receive.timeout.min(LONGEST),
+            zero_rest: receive.zero_rest,
+            fenced: receive.after.is_some(),
+        };
+        let fence = self.fence(ticket.key, receive.after)?;
+        self.start(ticket.clone(), None, Command::Receive { ticket, order, fence })
+    }
+
+    /// Claims the offer `request` at `source`, and keeps it alive for `timeout`. There is no event.
+    pub fn hold(&self, request: &str, source: &str, timeout: Duration) -> Result<()> {
+        let (offer, source) = self.remote_offer(request, source)?;
+        self.inbox.send(Input::Command(Command::Hold { source, offer, timeout: timeout.min(LONGEST) }));
+        Ok(())
+    }
+
+    /// Acknowledges the offer `request` at `source` for this rank, even before it is made. There is no event.
+    pub fn release(&self, request: &str, source: &str) -> Result<()> {
+        let (offer, source) = self.remote_offer(request, source)?;
+        self.inbox.send(Input::Command(Command::Release { source, offer }));
+        Ok(())
+    }
+
+    /// Ends a request early. An offer's blocks may be overwritten as soon as this returns, and a receive's after its
+    /// event. An unknown or ended request is left alone.
+    pub fn cancel(&self, request: &str) {
+        if let Some(live) = self.ledger.book().live.get(request) {
+            self.inbox.send(Input::Command(Command::Cancel(live.ticket.key)));
+        }
+    }
+
+    /// Takes the oldest event, waiting up to `timeout` for one. After `close` it returns what is left, and never waits.
+    pub fn poll(&self, timeout: Duration) -> Option<Event> {
+        self.ledger.poll(timeout.min(LONGEST))
+    }
+
+    /// Counters and health.
+    pub fn stats(&self) -> Stats {
+        let book = self.ledger.book();
+        Stats { healthy: book.shut.is_none() && self.joined.is_set(), ..book.stats.clone() }
+    }
+
+    /// Cancels every request. When it returns, all have ended, the pools may be freed and the port is free.
+    pub fn close(&self) {
+        // A forked child has the handle, but none of the threads that this waits for.
+        if std::process::id() != self.process {
+            return std::mem::forget(self.progress.try_lock().and_then(|mut progress| progress.take()));
+        }
+        let mut progress = self.progress.lock();
+        let Some(thread) = progress.take() else { return };
+        self.ledger.book().shut.get_or_insert_with(ledger::closed);
+        self.inbox.send(Input::Command(Command::Close));
+        let _ = thread.join();
+        self.ledger.wait_until_finished();
+        self.pool_gate.close_and_wait();
+        self.device.lock().take();
+    }
+
+    fn check_ready(&self) -> Result<()> {
+        self.ledger.book().check_open()?;
+        ensure!(self.joined.is_set(), Argument, "the agent has not joined; call `join` with every rank's card first");
+        Ok(())
+    }
+
+    fn ticket(&self, request: &str, sending: bool) -> Result<Ticket> {
+        self.check_ready()?;
+        let key = self.keys.fetch_add(1, Ordering::Relaxed);
+        Ok(Ticket { key, id: check::id(request)?, sending, gate: Gate::default(), started: Instant::now() })
+    }
+
+    fn remote_offer(&self, request: &str, source: &str) -> Result<(Arc<str>, Arc<str>)> {
+        self.check_ready()?;
+        Ok((check::id(request)?, Source::parse(source)?.to_string().into()))
+    }
+
+    /// Commands are queued under the ledger's lock, so they are in the order that it saw.
+    fn start(&self, ticket: Ticket, published: Option<Published>, command: Command) -> Result<()> {
+        let mut book = self.ledger.book();
+        book.admit(ticket, published)?;
+        self.inbox.send(Input::Command(command));
+        Ok(())
+    }
+
+    fn fence(&self, key: Key, after: Option<After>) -> Result<Option<Fence>> {
+        let Some(work) = after else { return Ok(None) };
+        let mut device = self.device.lock();
+        let device = match &mut *device {
+            Some(device) => device,
+            none => none.insert(cuda::open(None, 1)?),
+        };
+        let (fence, inbox) = (Fence::default(), self.inbox.clone());
+        let passed = fence.clone();
+        let pass = move |result: Result<u64>| {
+            passed.get_or_init(|| result.map(drop));
+            inbox.send(Input::Fence(key));
+        };
+        device.after(work, Box::new(pass)).map(|()| Some(fence))
+    }
+}
+
+/// The descriptor is readable while events wait.
 impl AsFd for Agent {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.ledger.signal.as_fd()
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl std::fmt::Debug for Agent {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Agent").field(&self.identity).finish()
     }
 }

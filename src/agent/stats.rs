@@ -2,9 +2,9 @@
 
 use crate::Code;
 use crate::plan::{Mode, Path, Transport};
-use crate::protocol::Ending;
+use crate::protocol::{Ending, Event, Pairing};
 use serde::Serialize;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Counters since the agent started, and its state now.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -58,4 +58,31 @@ pub struct LinkStats {
     pub paths: Vec<Path>,
     /// Why these were chosen.
     pub why: String,
+}
+
+impl Stats {
+    pub(super) fn of(&mut self, sending: bool) -> &mut Counters {
+        if sending { &mut self.offers } else { &mut self.receives }
+    }
+}
+
+impl Counters {
+    pub(super) fn count(&mut self, event: &Event) {
+        self.live -= 1;
+        *self.ended.entry(event.kind).or_default() += 1;
+        if let Some(error) = &event.error {
+            *self.failures.entry(error.code()).or_default() += 1;
+        }
+        self.bytes = self.bytes.saturating_add(event.report.bytes);
+        self.operations = self.operations.saturating_add(event.report.operations);
+    }
+}
+
+impl LinkStats {
+    pub(super) fn new(pairing: &Pairing) -> Self {
+        let Pairing { address, rank, sending, transport, mode, why, .. } = pairing;
+        let paths = pairing.parts.iter().map(|part| part.way.path).collect::<BTreeSet<_>>().into_iter().collect();
+        let (address, why) = (address.clone(), why.clone());
+        Self { address, rank: *rank, sending: *sending, transport: *transport, mode: *mode, paths, why }
+    }
 }

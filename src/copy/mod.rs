@@ -30,9 +30,7 @@ impl Copier {
         match (to.space(), &self.device) {
             (Space::Host, _) if alike => host::start(&self.workers, from, to, done),
             (Space::Gpu, Some(device)) if alike => device.copy(from, to, done),
-            (space, _) => {
-                done(Err(error!(Protocol, "no engine copies these {} bytes into {space:?} memory", to.len())))
-            }
+            (space, _) => done(Err(error!(Protocol, "no engine copies these {} bytes into {space} memory", to.len()))),
         }
     }
 }

@@ -54,7 +54,7 @@ impl Buffer {
 }
 
 /// Who can follow an address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Space {
     /// This process's threads.
     Host,
@@ -62,6 +62,16 @@ pub(crate) enum Space {
     Gpu,
     /// Only a transport: it is an address in a peer.
     Remote,
+}
+
+impl std::fmt::Display for Space {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Host => "host",
+            Self::Gpu => "GPU",
+            Self::Remote => "remote",
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -136,7 +146,7 @@ impl Extent {
                     && reach.end as u64 <= region.len
                     && *space.get_or_insert(region.space) == region.space,
                 Protocol,
-                "a transfer needs bytes {reach:?} of tensor {tensor}, which has {} in {:?} memory",
+                "a transfer needs bytes {reach:?} of tensor {tensor}, which has {} in {} memory",
                 region.len,
                 region.space
             );

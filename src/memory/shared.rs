@@ -81,6 +81,11 @@ impl Segment {
         Ok(Self { mapping: Mapping::new(file.as_fd(), bytes, ProtFlags::READ | ProtFlags::WRITE)?, file })
     }
 
+    /// Closes the file, and keeps the mapping.
+    pub fn into_pool(self) -> Arc<Pool> {
+        self.mapping.into_pool()
+    }
+
     pub fn file(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
@@ -124,9 +129,9 @@ impl Mapping {
     }
 
     /// A pool whose one tensor is the whole mapping.
-    pub fn pool(self: Arc<Self>) -> Arc<Pool> {
+    pub fn into_pool(self) -> Arc<Pool> {
         // SAFETY: the pool keeps the mapping alive.
-        unsafe { Pool::new(vec![self.region()], Gate::default(), vec![self]) }
+        unsafe { Pool::new(vec![self.region()], Gate::default(), vec![Arc::new(self)]) }
     }
 }
 

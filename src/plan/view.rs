@@ -95,9 +95,9 @@ impl View {
         Self { grids, ..view }
     }
 
-    /// The first `bytes` bytes of tensor 0.
-    pub fn contiguous(bytes: u64) -> Self {
-        Self::new(vec![Grid::new([Origin { tensor: 0, offset: 0 }].into(), vec![0], [], bytes)])
+    /// One run in tensor 0.
+    pub fn contiguous(offset: u64, bytes: u64) -> Self {
+        Self::new(vec![Grid::new([Origin { tensor: 0, offset: offset as i64 }].into(), vec![0], [], bytes)])
     }
 
     pub fn bytes(&self) -> u64 {

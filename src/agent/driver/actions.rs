@@ -1,0 +1,100 @@
+//! Carries out what the state machines ask for, and tells them how it went.
+
+use super::{Driver, Input};
+use crate::copy::Done;
+use crate::error::error;
+use crate::memory::{Extent, Gate};
+use crate::protocol::{Action, Load, MoveId};
+use crate::transport::Conduit;
+use crate::{Code, Result};
+use std::time::Instant;
+
+impl Driver {
+    pub(super) fn act(&mut self) {
+        let actions: Vec<_> = self.sender.actions.drain(..).chain(self.receiver.actions.drain(..)).collect();
+        actions.into_iter().for_each(|action| self.carry_out(action));
+    }
+
+    fn carry_out(&mut self, action: Action) {
+        match action {
+            Action::Discover(source) => {
+                let name = source.clone();
+                self.aside(move |setup| setup.discover(&name), |found| Input::Discovered(source, found));
+            }
+            Action::Send(link, message) => self.links.send(link, &message),
+            Action::Close(link, why) => {
+                self.links.remove(link, &why);
+                self.count_links();
+            }
+            Action::Serve { link, lane, part, from } => {
+                self.post(MoveId::Serve { link, lane }, link, from, |conduit, from, done| {
+                    conduit.serve(lane, part, from, done)
+                });
+            }
+            Action::Expect { link, lane, part, to } => {
+                self.post(MoveId::Expect { link, lane }, link, to, |conduit, to, done| {
+                    conduit.expect(lane, part, to, done)
+                });
+            }
+            Action::Arrived { link, lane, result } => {
+                if let Some(conduit) = self.links.conduit(link) {
+                    conduit.arrived(lane, result);
+                }
+            }
+            Action::Pull { link, part, from, to } => {
+                let id = MoveId::Pull { link, key: to.key, part, bytes: to.bytes.end };
+                self.post(id, link, to, |conduit, to, done| conduit.pull(part, from, to, done));
+            }
+            Action::Zero(to) => {
+                let done = self.done(MoveId::Zero { key: to.key });
+                match self.extent(to) {
+                    Ok(to) => self.setup.local.copier.copy(None, to, done),
+                    Err(error) => done(Err(error)),
+                }
+            }
+            Action::End(key, outcome) => {
+                let Some(request) = self.requests.remove(&key) else { return };
+                if let Err(error) = &outcome.result {
+                    tracing::warn!(request = ?request.ticket.id, code = %error.code(), error = ?error.to_string(), "a request failed");
+                }
+                self.ledger.end(request.ticket, outcome);
+            }
+        }
+    }
+
+    /// Without a conduit the link is lost, and its machine knows.
+    fn post(&self, id: MoveId, link: usize, load: Load, start: impl FnOnce(&Conduit, Extent, Done)) {
+        match (self.links.conduit(link), self.extent(load)) {
+            (Some(conduit), Ok(extent)) => start(conduit, extent, self.done(id)),
+            (_, Err(error)) => self.done(id)(Err(error)),
+            (None, _) => {}
+        }
+    }
+
+    fn extent(&self, Load { key, view, bytes }: Load) -> Result<Extent> {
+        let request = self.requests.get(&key).ok_or_else(|| error!(Protocol, "a move outlived its request"))?;
+        Extent::new(self.setup.local.pool.clone(), view, bytes, Gate::clone(&request.ticket.gate))
+    }
+
+    fn done(&self, id: MoveId) -> Done {
+        let inbox = self.inbox.clone();
+        Box::new(move |result| inbox.send(Input::Moved(id, result)))
+    }
+
+    pub(super) fn on_moved(&mut self, id: MoveId, result: Result<u64>, now: Instant) {
+        match (id, result) {
+            // A lane that breaks leaves its two ends out of step.
+            (MoveId::Serve { link, .. } | MoveId::Expect { link, .. }, Err(error))
+                if matches!(error.code(), Code::PeerLost | Code::Protocol) =>
+            {
+                self.lose(link, &error, now);
+            }
+            (MoveId::Serve { link, lane }, result) => self.sender.on_served(link, lane, result.map(drop)),
+            (MoveId::Expect { link, lane }, result) => self.receiver.on_expected(link, lane, result),
+            (MoveId::Pull { link, key, part, bytes }, result) => {
+                self.receiver.on_pulled(link, key, part, bytes, result)
+            }
+            (MoveId::Zero { key }, result) => self.receiver.on_zeroed(key, result),
+        }
+    }
+}

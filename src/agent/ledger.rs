@@ -1,0 +1,160 @@
+//! The live requests and their endings, shared by the engine's threads and the progress thread.
+
+use super::Stats;
+use super::published::Published;
+use crate::error::{ensure, error};
+use crate::memory::Gate;
+use crate::plan::{Mode, Transport};
+use crate::protocol::{Ending, Event, Key, Outcome, Report};
+use crate::{Error, Result};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use rustix::event::EventfdFlags;
+use std::collections::{HashMap, VecDeque};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// How many offers that ended before their last `publish` are remembered, so that the rest of those do nothing.
+const CUT_SHORT: usize = 4096;
+
+/// One request, as the progress thread knows it.
+#[derive(Clone)]
+pub(super) struct Ticket {
+    pub key: Key,
+    pub id: Arc<str>,
+    pub sending: bool,
+    /// Guards its blocks.
+    pub gate: Gate,
+    pub started: Instant,
+}
+
+/// An id stays taken until its event is polled, so a call can never hit a later request by mistake.
+pub(super) struct Live {
+    pub ticket: Ticket,
+    /// `None` for a receive.
+    pub published: Option<Published>,
+    ended: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Book {
+    pub live: HashMap<Arc<str>, Live>,
+    pub cut_short: VecDeque<Arc<str>>,
+    pub stats: Stats,
+    /// Why no call is taken any more.
+    pub shut: Option<Error>,
+    events: VecDeque<Event>,
+}
+
+impl Book {
+    pub fn check_open(&self) -> Result<()> {
+        self.shut.clone().map_or(Ok(()), Err)
+    }
+
+    pub fn admit(&mut self, ticket: Ticket, published: Option<Published>) -> Result<()> {
+        self.check_open()?;
+        let id = ticket.id.clone();
+        ensure!(
+            !self.live.contains_key(&id),
+            Argument,
+            "request {id:?} is live; use another id, or poll its ending first"
+        );
+        self.stats.of(ticket.sending).live += 1;
+        self.live.insert(id, Live { ticket, published, ended: false });
+        Ok(())
+    }
+
+    fn is_finished(&self) -> bool {
+        self.shut.is_some() && self.stats.offers.live + self.stats.receives.live == 0
+    }
+}
+
+pub(super) struct Ledger {
+    book: Mutex<Book>,
+    changed: Condvar,
+    /// Readable while events wait.
+    pub signal: OwnedFd,
+    /// What a report says when no peer was reached.
+    configured: (Transport, Mode),
+}
+
+impl Ledger {
+    pub fn new(transport: Transport, mode: Mode) -> std::io::Result<Self> {
+        let signal = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self { book: Mutex::default(), changed: Condvar::new(), signal, configured: (transport, mode) })
+    }
+
+    pub fn book(&self) -> MutexGuard<'_, Book> {
+        self.book.lock()
+    }
+
+    /// Stops whatever touches the request's blocks, and reports its ending once they are quiet.
+    pub fn end(self: &Arc<Self>, ticket: Ticket, outcome: Outcome) {
+        let ledger = self.clone();
+        ticket.gate.clone().close(move || ledger.record(&ticket, outcome));
+    }
+
+    fn record(&self, ticket: &Ticket, Outcome { result, moved, via }: Outcome) {
+        let (transport, mode) = via.as_ref().map_or(self.configured, |via| (via.transport, via.mode));
+        let report = Report {
+            bytes: moved.paths.values().fold(0, |sum, &bytes| bytes.saturating_add(sum)),
+            operations: moved.operations,
+            transport,
+            mode,
+            path: moved.paths.iter().max_by_key(|&(_, bytes)| bytes).map(|(&path, _)| path),
+            paths: moved.paths,
+            why: via.map_or("no peer was reached".into(), |via| via.why.clone()),
+            seconds: ticket.started.elapsed().as_secs_f64(),
+        };
+        let kind = result.clone().unwrap_or(Ending::Failed);
+        let event = Event { request: ticket.id.to_string(), kind, error: result.err(), report };
+        let mut book = self.book();
+        match book.live.get_mut(&ticket.id) {
+            Some(live) if live.ticket.key == ticket.key && !live.ended => live.ended = true,
+            _ => return,
+        }
+        book.stats.of(ticket.sending).count(&event);
+        if book.events.is_empty() {
+            let _ = rustix::io::write(&self.signal, &1u64.to_ne_bytes());
+        }
+        book.events.push_back(event);
+        self.changed.notify_all();
+    }
+
+    /// Takes no more calls, and fails whatever is still live. The progress thread calls it last, however it ends.
+    pub fn shut(self: &Arc<Self>, error: &Error) {
+        let mut book = self.book();
+        book.shut.get_or_insert_with(|| error.clone());
+        let tickets: Vec<_> = book.live.values().map(|live| live.ticket.clone()).collect();
+        drop(book);
+        // Where an ending already waits at the gate, it comes first and this one is dropped.
+        tickets.into_iter().for_each(|ticket| self.end(ticket, Outcome::bare(Err(error.clone()))));
+        self.changed.notify_all();
+    }
+
+    pub fn wait_until_finished(&self) {
+        self.changed.wait_while(&mut self.book(), |book| !book.is_finished());
+    }
+
+    pub fn poll(&self, timeout: Duration) -> Option<Event> {
+        let mut book = self.book();
+        if !timeout.is_zero() {
+            self.changed.wait_while_for(&mut book, |book| book.events.is_empty() && !book.is_finished(), timeout);
+        }
+        let event = book.events.pop_front()?;
+        if book.events.is_empty() {
+            let _ = rustix::io::read(&self.signal, &mut [0; 8]);
+        }
+        if let Some(Live { ticket, published: Some(published), .. }) = book.live.remove(event.request.as_str())
+            && !published.is_whole()
+        {
+            book.cut_short.truncate(CUT_SHORT - 1);
+            book.cut_short.push_front(ticket.id);
+        }
+        Some(event)
+    }
+}
+
+pub(super) fn closed() -> Error {
+    error!(Closed, "the agent is closed")
+}

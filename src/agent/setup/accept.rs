@@ -1,0 +1,96 @@
+//! The prefill rank's side of bringing links up.
+
+use super::{Established, Greeting, Hello, PlanSlot, Setup, Welcome, converse, ways};
+use crate::Result;
+use crate::agent::card::{Deployment, Membership};
+use crate::error::ensure;
+use crate::memory::Space;
+use crate::plan::{Plan, Side};
+use crate::protocol::{DeploymentId, Pairing, Way};
+use crate::transport::control::{self, Caller, Control};
+use crate::transport::{self, Conduit, Settings};
+use std::net::TcpStream;
+use std::sync::Arc;
+
+/// A decode deployment, and the plan towards it.
+pub(in crate::agent) struct Planned {
+    addresses: Vec<String>,
+    plan: Plan,
+}
+
+impl Setup {
+    /// Serves a new connection. Data streams and discoveries give no link.
+    pub fn accept(&self, socket: TcpStream) -> Result<Option<Established>> {
+        let listed = self.sockets.list(&socket, self.config.peer_timeout, true)?;
+        let mut control = match control::answer(socket, &self.secrets)? {
+            Caller::Member(control) => *control,
+            Caller::Stream(socket, token) => return self.local.switchboard.put_through(socket, &token).map(|()| None),
+        };
+        let linked = converse(&mut control, |control| {
+            // A handshake can be replayed. The first message after it cannot.
+            let greeting = control.hear()?;
+            listed.is_member();
+            let own = self.joined.wait(self.config.peer_timeout / 2)?;
+            let Greeting::Link(hello) = greeting else { return control.say(&own.deployment.cards).map(|()| None) };
+            let slot = self.plan_slot(hello.deployment);
+            let (pairing, conduit) = self.welcome(control, &own, &hello, &slot)?;
+            Ok(Some((Arc::new(pairing), conduit, hello.timeout, Some(slot))))
+        })?;
+        Ok(linked.map(|(pairing, conduit, patience, _plan)| Established { control, pairing, conduit, patience, _plan }))
+    }
+
+    fn plan_slot(&self, deployment: DeploymentId) -> Arc<PlanSlot> {
+        let mut plans = self.plans.lock();
+        plans.retain(|_, slot| slot.strong_count() > 0);
+        let slot = plans.get(&deployment).and_then(|slot| slot.upgrade()).unwrap_or_default();
+        plans.insert(deployment, Arc::downgrade(&slot));
+        slot
+    }
+
+    fn welcome(
+        &self,
+        control: &mut Control,
+        own: &Membership,
+        hello: &Hello,
+        slot: &PlanSlot,
+    ) -> Result<(Pairing, Option<Conduit>)> {
+        let Hello { deployment, rank, mode, path, streams, .. } = *hello;
+        ensure!(
+            hello.expected == (own.deployment.id, own.deployment.cards[own.rank].incarnation),
+            Unreachable,
+            "another agent answers there: it has restarted, or its ranks did not all `join` with the same cards"
+        );
+        let planned = planned(control, own, deployment, slot)?;
+        let ack_set = planned.plan.ack_set(own.rank);
+        ensure!(ack_set.contains(&rank), Protocol, "decode rank {rank} is not in this rank's ACK set {ack_set:?}");
+        ensure!((1..=crate::protocol::LANES).contains(&streams), Protocol, "it asks for {streams} streams");
+
+        let (route, ours) = (planned.plan.route(own.rank, rank)?, self.spaces());
+        let (chunk_bytes, timeout) = (self.chunk_bytes().min(hello.chunk_bytes), self.config.peer_timeout);
+        control.say(&Welcome { host: self.host.clone(), chunk_bytes, timeout, spaces: ours.clone() })?;
+        let asked = Settings { side: Side::Sender, mode, path, streams, chunk_bytes, timeout };
+        let opened = transport::open(control, &self.local, [&self.host, &hello.host], asked, !route.is_empty())?;
+        let (ways, theirs, why): (Vec<Way>, Vec<Space>, String) = control.hear()?;
+        let (parts, conduit) = ways::build(&route, &opened, &self.local, [&ours, &theirs], &ways, &[])?;
+        control.say(&())?;
+        let (address, transport, mode) = (planned.addresses[rank].clone(), opened.transport, opened.settings.mode);
+        Ok((
+            Pairing { deployment, rank, address, sending: true, ack_set, parts, chunk_bytes, transport, mode, why },
+            conduit,
+        ))
+    }
+}
+
+/// Only the first rank of a deployment to call is asked for its cards.
+fn planned(control: &mut Control, own: &Membership, id: DeploymentId, slot: &PlanSlot) -> Result<Arc<Planned>> {
+    let mut slot = slot.lock();
+    control.say(&slot.is_none())?;
+    if let Some(planned) = &*slot {
+        return Ok(planned.clone());
+    }
+    let decode = Deployment::new(control.hear()?)?;
+    ensure!(decode.id == id, Protocol, "its cards are not those of its deployment");
+    let plan = Plan::shared(own.deployment.layouts.clone(), decode.layouts)?;
+    let addresses = decode.cards.into_iter().map(|card| card.address).collect();
+    Ok(slot.insert(Arc::new(Planned { addresses, plan })).clone())
+}

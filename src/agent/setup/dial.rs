@@ -1,0 +1,130 @@
+//! The decode rank's side of bringing links up.
+
+use super::{Established, Greeting, Hello, Setup, Welcome, converse, ways};
+use crate::agent::card::{Deployment, Membership, Source};
+use crate::error::{ensure, error};
+use crate::memory::Space;
+use crate::plan::{Plan, Rest, Side};
+use crate::protocol::Pairing;
+use crate::transport::control::{self, Control};
+use crate::transport::{self, Address, Settings};
+use crate::{Code, Error, Result};
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// All of this rank's links to one prefill deployment.
+pub(in crate::agent) struct Connected {
+    pub links: Vec<Established>,
+    pub rest: Vec<Rest>,
+}
+
+impl Setup {
+    /// Asks whoever listens at `source` for the cards of its deployment.
+    pub fn discover(&self, source: &str) -> Result<Deployment> {
+        let Source { incarnation, address } = Source::parse(source)?;
+        let found = self.call(&address, |control| control.say(&Greeting::Discover).and_then(|()| control.hear()));
+        let deployment = found.and_then(|(_, cards)| Deployment::new(cards));
+        let deployment = deployment.map_err(|error| unreachable(error, format_args!("the prefill at {address}")))?;
+        ensure!(
+            incarnation.is_none_or(|wanted| deployment.cards.iter().any(|card| card.incarnation == wanted)),
+            PeerLost,
+            "the prefill at {address} has restarted since it gave out the identity {source}; its offers are gone"
+        );
+        Ok(deployment)
+    }
+
+    /// Plans against a prefill deployment, and links to each rank that this one acknowledges.
+    pub fn connect(&self, prefill: &Deployment) -> Result<Connected> {
+        let own = self.joined.wait(Duration::ZERO)?;
+        let plan = Plan::shared(prefill.layouts.clone(), own.deployment.layouts.clone())?;
+        let spaces = self.spaces();
+        let used = [Space::Host, Space::Gpu].into_iter().filter(|space| spaces.contains(space));
+        let rest = used.map(|space| plan.rest(own.rank, |tensor| spaces[tensor] == space)).collect::<Result<_>>()?;
+        let link = |rank| {
+            let address = &prefill.addresses[rank];
+            let linked = self.link(prefill, rank, &own, &plan);
+            linked.map_err(|error| unreachable(error, format_args!("prefill rank {rank} at {address}")))
+        };
+        let links = std::thread::scope(|scope| {
+            let start = |rank| std::thread::Builder::new().spawn_scoped(scope, move || link(rank));
+            let threads: Vec<_> = plan.senders(own.rank).map(start).collect();
+            let finished = threads.into_iter().map(|thread| {
+                let thread = thread.map_err(|cause| error!(System, "cannot start a thread to connect: {cause}"))?;
+                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            });
+            finished.collect::<Result<_>>()
+        })?;
+        Ok(Connected { links, rest })
+    }
+
+    fn link(&self, prefill: &Deployment, rank: usize, own: &Membership, plan: &Plan) -> Result<Established> {
+        let (config, route) = (&self.config, plan.route(rank, own.rank)?);
+        let (control, (pairing, conduit, patience)) = self.call(&prefill.addresses[rank], |control| {
+            control.say(&Greeting::Link(Hello {
+                deployment: own.deployment.id,
+                rank: own.rank,
+                expected: (prefill.id, prefill.cards[rank].incarnation),
+                host: self.host.clone(),
+                mode: config.mode,
+                path: config.path,
+                streams: config.streams,
+                chunk_bytes: self.chunk_bytes(),
+                timeout: config.peer_timeout,
+            }))?;
+            let wants_cards: bool = control.hear()?;
+            if wants_cards {
+                control.say(&own.deployment.cards)?;
+            }
+            let Welcome { host, chunk_bytes, timeout: patience, spaces: theirs } = control.hear()?;
+            ensure!(
+                (1..=self.chunk_bytes()).contains(&chunk_bytes),
+                Protocol,
+                "it wants chunks of {chunk_bytes} bytes"
+            );
+            let (mode, path, streams, timeout) = (config.mode, config.path, config.streams, config.peer_timeout);
+            let asked = Settings { side: Side::Receiver, mode, path, streams, chunk_bytes, timeout };
+            let opened = transport::open(control, &self.local, [&host, &self.host], asked, !route.is_empty())?;
+            let ours = self.spaces();
+            let ways::Choice { ways, pools, why } = ways::choose(&route, &opened, &ours)?;
+            let (parts, conduit) = ways::build(&route, &opened, &self.local, [&theirs, &ours], &ways, &pools)?;
+            control.say(&(ways, ours, &why))?;
+            control.hear::<()>()?;
+            let pairing = Pairing {
+                deployment: prefill.id,
+                rank,
+                address: prefill.cards[rank].address.clone(),
+                sending: false,
+                ack_set: plan.ack_set(rank),
+                parts,
+                chunk_bytes,
+                transport: opened.transport,
+                mode: opened.settings.mode,
+                why,
+            };
+            Ok((Arc::new(pairing), conduit, patience))
+        })?;
+        Ok(Established { control, pairing, conduit, patience, _plan: None })
+    }
+
+    fn call<T>(&self, address: &Address, steps: impl FnOnce(&mut Control) -> Result<T>) -> Result<(Control, T)> {
+        let timeout = self.config.peer_timeout;
+        let mut socket = Err(std::io::ErrorKind::NotFound.into());
+        for candidate in address.resolve()? {
+            socket = socket.or_else(|_| TcpStream::connect_timeout(&candidate, timeout));
+        }
+        let socket = socket.map_err(|cause| {
+            error!(Unreachable, "{cause}; check the address, that the agent runs, and its `listen` and `advertise`")
+        })?;
+        let _listed = self.sockets.list(&socket, timeout, false)?;
+        let mut control = control::call(socket, &self.secrets)?;
+        converse(&mut control, steps).map(|result| (control, result))
+    }
+}
+
+/// A peer that goes away before its link is up was never reached.
+fn unreachable(error: Error, peer: std::fmt::Arguments<'_>) -> Error {
+    let error =
+        if matches!(error.code(), Code::PeerLost | Code::Closed) { error!(Unreachable, "{error}") } else { error };
+    error.within(format_args!("cannot connect to {peer}"))
+}

@@ -1,0 +1,133 @@
+//! Bringing links up. Each connection gets a short-lived thread that may block, so that name servers, slow peers and
+//! planning never hold up the progress thread, which takes the link over once it is ready.
+
+mod accept;
+mod dial;
+mod sockets;
+mod ways;
+
+pub(super) use dial::Connected;
+
+use super::Config;
+use super::card::{Incarnation, Membership};
+use crate::Result;
+use crate::error::ensure;
+use crate::memory::Space;
+use crate::plan::{Mode, Path};
+use crate::protocol::{DeploymentId, LANES, Pairing};
+use crate::transport::control::{Control, Secrets};
+use crate::transport::{Conduit, Host, Local};
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+use sockets::Sockets;
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+/// A decode rank's first message. Any change to the messages here needs a new wire version.
+#[derive(Serialize, Deserialize)]
+enum Greeting {
+    /// Answered with the deployment's cards.
+    Discover,
+    Link(Hello),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    deployment: DeploymentId,
+    rank: usize,
+    /// Whom the caller means to reach.
+    expected: (DeploymentId, Incarnation),
+    host: Host,
+    mode: Mode,
+    path: Path,
+    streams: usize,
+    chunk_bytes: u64,
+    timeout: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Welcome {
+    host: Host,
+    chunk_bytes: u64,
+    timeout: Duration,
+    /// Where each of the sender's tensors lies.
+    spaces: Vec<Space>,
+}
+
+/// A link that is ready for the progress thread.
+pub(super) struct Established {
+    pub control: Control,
+    pub pairing: Arc<Pairing>,
+    pub conduit: Option<Conduit>,
+    /// How long the peer lets us be silent.
+    pub patience: Duration,
+    /// On a sender, keeps the plan for the deployment's other ranks.
+    pub _plan: Option<Arc<PlanSlot>>,
+}
+
+/// Locked while its plan is being made.
+type PlanSlot = Mutex<Option<Arc<accept::Planned>>>;
+
+pub(super) struct Setup {
+    pub config: Config,
+    pub local: Local,
+    pub sockets: Sockets,
+    secrets: Secrets,
+    joined: Arc<Joined>,
+    host: Host,
+    plans: Mutex<HashMap<DeploymentId, Weak<PlanSlot>>>,
+}
+
+impl Setup {
+    pub fn new(config: Config, secrets: Secrets, local: Local, joined: Arc<Joined>) -> Self {
+        let host = Host::this(config.transport);
+        Self { config, local, sockets: Sockets::default(), secrets, joined, host, plans: Mutex::default() }
+    }
+
+    /// Whole pages, so that every slot is aligned.
+    fn chunk_bytes(&self) -> u64 {
+        self.config.staging_bytes / LANES as u64 / 4096 * 4096
+    }
+
+    fn spaces(&self) -> Vec<Space> {
+        self.local.pool.regions().iter().map(|region| region.space).collect()
+    }
+}
+
+/// The agent's membership, once `join` has given it.
+#[derive(Default)]
+pub(super) struct Joined {
+    membership: Mutex<Option<Arc<Membership>>>,
+    set: Condvar,
+}
+
+impl Joined {
+    pub fn set(&self, new: Membership) -> Result<()> {
+        let (id, mut membership) = (new.deployment.id, self.membership.lock());
+        let kept = membership.get_or_insert(Arc::new(new));
+        ensure!(
+            kept.deployment.id == id,
+            Argument,
+            "the agent has joined other cards; make a new one for a new deployment"
+        );
+        self.set.notify_all();
+        Ok(())
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.membership.lock().is_some()
+    }
+
+    /// Ranks join at slightly different times, and a peer may call in between.
+    fn wait(&self, timeout: Duration) -> Result<Arc<Membership>> {
+        let mut membership = self.membership.lock();
+        self.set.wait_while_for(&mut membership, |membership| membership.is_none(), timeout);
+        membership.clone().ok_or_else(|| crate::error::error!(Unreachable, "its agent has not called `join`"))
+    }
+}
+
+/// Runs `steps`, and tells the peer if they fail.
+fn converse<T>(control: &mut Control, steps: impl FnOnce(&mut Control) -> Result<T>) -> Result<T> {
+    steps(control).inspect_err(|error| control.refuse(error))
+}

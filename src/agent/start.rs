@@ -1,0 +1,102 @@
+//! What `Agent::new` acquires and checks: the secrets, the port, the memory and the GPU.
+
+use super::Config;
+use crate::Result;
+use crate::copy::{Copier, Workers, cuda};
+use crate::error::{ensure, error};
+use crate::layout::Layout;
+use crate::memory::{Buffer, Pool};
+use crate::transport::control::Secrets;
+use crate::transport::{Address, Local};
+use std::io::Read;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+
+const MAX_SECRET_FILE: u64 = 64 << 10;
+
+pub(super) fn secrets(config: &Config) -> Result<Secrets> {
+    let text = match (&config.secret, &config.secret_file) {
+        (None, None) => return Secrets::new(&[]),
+        (Some(_), Some(_)) => return Err(error!(Config, "both `secret` and `secret_file` are set; keep one")),
+        (Some(secret), None) => secret.0.clone(),
+        (None, Some(path)) => {
+            let mut text = String::new();
+            let read = std::fs::File::open(path).and_then(|file| file.take(MAX_SECRET_FILE).read_to_string(&mut text));
+            let read = read.map_err(|cause| error!(Config, "cannot read secret_file {path:?} as text: {cause}"))?;
+            ensure!(
+                (read as u64) < MAX_SECRET_FILE,
+                Config,
+                "secret_file {path:?} is too long; it holds one secret a line"
+            );
+            text
+        }
+    };
+    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    let secrets: Vec<_> = lines.filter(|line| !line.is_empty()).collect();
+    ensure!(!secrets.is_empty(), Config, "the secret is empty; make one with `openssl rand -hex 32`");
+    if secrets.iter().any(|secret| secret.len() < 16) {
+        tracing::warn!("a secret has fewer than 16 characters, so whoever sees one handshake can guess it offline");
+    }
+    Secrets::new(&secrets)
+}
+
+/// The listener, and the address that peers are told.
+pub(super) fn listen(config: &Config) -> Result<(TcpListener, Address)> {
+    let setting = |name: &'static str| move |cause| error!(Config, "{name}: {cause}");
+    let asked = Address::parse(&config.listen, None).map_err(setting("listen"))?;
+    let mut candidates = asked.resolve().map_err(setting("listen"))?;
+    candidates.sort_by_key(SocketAddr::is_ipv6);
+    let protected = config.secret.is_some() || config.secret_file.is_some() || config.insecure;
+    ensure!(
+        protected || candidates.iter().all(|address| address.ip().to_canonical().is_loopback()),
+        Config,
+        "listening on {asked} would let any host read the cache; set `secret` or `secret_file`, or else `insecure`"
+    );
+    let refused =
+        |cause| error!(System, "cannot listen on {asked}: {cause}; use a free port on an address of this host");
+    let listener = TcpListener::bind(candidates[0]).map_err(refused)?;
+    // The default backlog is too short for every rank of a large deployment calling at once.
+    rustix::net::listen(&listener, 4096).map_err(|cause| refused(cause.into()))?;
+    let bound = listener.local_addr().map_err(refused)?;
+    let mut told = match &config.advertise {
+        Some(advertise) => Address::parse(advertise, Some(0)).map_err(setting("advertise"))?,
+        None if bound.ip().is_unspecified() => own_name().ok_or_else(|| {
+            error!(Config, "peers cannot call {asked}, and this host's name does not resolve; set `advertise`")
+        })?,
+        None => Address::parse(&bound.to_string(), None).map_err(setting("listen"))?,
+    };
+    if told.port == 0 {
+        told.port = bound.port();
+    }
+    Ok((listener, told))
+}
+
+fn own_name() -> Option<Address> {
+    let name = Address::parse(rustix::system::uname().nodename().to_str().ok()?, Some(0)).ok()?;
+    name.resolve().is_ok().then_some(name)
+}
+
+pub(super) fn local(layout: &Layout, buffers: Vec<Buffer>, config: &Config) -> Result<Local> {
+    let (tensors, given) = (layout.tensors(), buffers.len());
+    ensure!(tensors.len() == given, Layout, "the layout has {} tensors, but {given} buffers are given", tensors.len());
+    let gpu = buffers.iter().find_map(|buffer| buffer.gpu);
+    let device = gpu.map(|ordinal| cuda::open(Some(ordinal), config.multiprocessors)).transpose()?;
+    for (tensor, buffer) in tensors.iter().zip(&buffers) {
+        let (name, span, Buffer { address, len, .. }) = (&tensor.name, tensor.span(), buffer);
+        ensure!(
+            *address != 0 && address.checked_add(*len).is_some() && span <= *len,
+            Layout,
+            "tensor {name:?} spans {span} bytes, but its buffer has {len} at {address:#x}; check its sizes and strides"
+        );
+        if let (Some(first), Some(ordinal), Some(device)) = (gpu, buffer.gpu, &device) {
+            ensure!(
+                ordinal == first,
+                Layout,
+                "tensor {name:?} is on GPU {ordinal} and another on {first}; use an agent a GPU"
+            );
+            device.check(*address, *len).map_err(|error| error.within(format_args!("tensor {name:?}")))?;
+        }
+    }
+    let copier = Arc::new(Copier { workers: Workers::new(config.threads), device });
+    Ok(Local { pool: Pool::of_buffers(&buffers), buffers, copier, switchboard: Default::default() })
+}

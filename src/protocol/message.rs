@@ -1,0 +1,102 @@
+//! What travels on a link once it is up. Any change here needs a new wire version.
+
+use super::Key;
+use crate::Error;
+use crate::layout::Tables;
+use crate::plan::{Path, Progress, Ranges};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Message {
+    Heartbeat,
+    ToSender(ToSender),
+    ToReceiver(ToReceiver),
+}
+
+/// A `ticket` is the receiver's key for one receive, so it is never confused with another use of the offer's id.
+/// Times are durations, so the two clocks need not agree.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum ToSender {
+    /// Claims an offer, and extends its lease.
+    Hold { offer: Arc<str>, timeout: Duration },
+    /// Claims an offer, and acknowledges it.
+    Release { offer: Arc<str> },
+    /// A hold that an `Ack` will end. With a wish, it is answered by `Ready` or `Refused`.
+    Open { ticket: Key, offer: Arc<str>, timeout: Duration, wish: Option<Wish> },
+    /// Answered by exactly one `Fetched`.
+    Fetch { lane: usize, chunk: Chunk },
+    /// With `confirm`, every byte has been read, and `Confirmed` or `Refused` answers.
+    Ack { ticket: Key, moved: Tally, confirm: bool },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum ToReceiver {
+    /// Starts the next round: what `progress` adds to the last one may be read. `tables` come only when the receiver
+    /// reads the pool itself and they have changed. `published` restarts the receiver's timeout.
+    Ready {
+        ticket: Key,
+        progress: Arc<Progress>,
+        tables: Option<Tables>,
+        published: bool,
+    },
+    /// The lane's chunk can be read, or has been written, or never will be.
+    Fetched {
+        lane: usize,
+        result: Result<(), Error>,
+    },
+    /// The offer was still live after its bytes were read.
+    Confirmed {
+        ticket: Key,
+    },
+    Refused {
+        ticket: Key,
+        error: Error,
+    },
+}
+
+/// What a receive wants of an offer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Wish {
+    /// By the receiver's groups.
+    pub tokens: Ranges,
+    pub tag: Option<Vec<u8>>,
+}
+
+/// Some bytes of the view of one part of a route, in one round.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Chunk {
+    pub ticket: Key,
+    pub round: usize,
+    pub part: usize,
+    pub bytes: Range<u64>,
+}
+
+/// An offer at one moment.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Snapshot {
+    pub progress: Arc<Progress>,
+    pub tables: Tables,
+}
+
+/// What has moved.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Tally {
+    pub operations: u64,
+    pub paths: BTreeMap<Path, u64>,
+}
+
+impl Tally {
+    pub fn count(&mut self, path: Path, bytes: u64) {
+        let total = self.paths.entry(path).or_default();
+        *total = total.saturating_add(bytes);
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.operations = self.operations.saturating_add(other.operations);
+        other.paths.iter().for_each(|(&path, &bytes)| self.count(path, bytes));
+    }
+}

@@ -1,0 +1,49 @@
+//! What two ranks agreed on when their link came up.
+
+use crate::plan::{Mode, Path, Route, Transport};
+use serde::{Deserialize, Serialize};
+
+/// Names one link within one agent, and is never reused.
+pub(crate) type LinkId = usize;
+
+/// A hash of a deployment's cards, so it changes whenever any of its ranks restarts.
+pub(crate) type DeploymentId = [u8; 32];
+
+/// How one part of a route moves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Way {
+    pub path: Path,
+    /// The receiver reads the sender's pool itself. Otherwise the sender serves chunks on lanes.
+    pub one_sided: bool,
+}
+
+/// The tensors of a route that move in one way, and lie in one kind of memory on each side.
+#[derive(Clone, Debug)]
+pub(crate) struct Part {
+    pub route: Route,
+    pub way: Way,
+}
+
+#[derive(Debug)]
+pub(crate) struct Pairing {
+    pub deployment: DeploymentId,
+    /// The peer's rank and address.
+    pub rank: usize,
+    pub address: String,
+    /// Whether this end is the prefill rank.
+    pub sending: bool,
+    /// The decode ranks that the prefill rank waits for.
+    pub ack_set: Vec<usize>,
+    /// Empty where the link carries only acknowledgements.
+    pub parts: Vec<Part>,
+    pub chunk_bytes: u64,
+    pub transport: Transport,
+    pub mode: Mode,
+    pub why: String,
+}
+
+impl std::fmt::Display for Pairing {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} rank {} at {}", if self.sending { "decode" } else { "prefill" }, self.rank, self.address)
+    }
+}

@@ -1,0 +1,113 @@
+//! Which deployment each source stands for, and what waits for its links.
+
+use crate::plan::Rest;
+use crate::protocol::{DeploymentId, Key, LinkId, Pairing};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+/// This rank's links to one prefill deployment: one for each rank that it acknowledges.
+#[derive(Debug)]
+pub(crate) struct Session {
+    pub links: Vec<(LinkId, Arc<Pairing>)>,
+    /// One for each kind of memory.
+    pub rest: Vec<Rest>,
+}
+
+/// A call that needs a session.
+pub(super) enum Intent {
+    Receive(Key, Arc<str>),
+    Hold(Arc<str>, Instant),
+    Release(Arc<str>),
+}
+
+enum Source {
+    Discovering(Vec<Intent>),
+    Known(DeploymentId),
+}
+
+enum Peer {
+    Connecting(Vec<Intent>),
+    Up(Arc<Session>),
+}
+
+pub(super) enum Lookup {
+    Up(Arc<Session>, Intent),
+    Waiting,
+    /// The intent waits, and somebody must find out who the source is.
+    Unknown,
+}
+
+#[derive(Default)]
+pub(super) struct Peers {
+    sources: BTreeMap<Arc<str>, Source>,
+    deployments: BTreeMap<DeploymentId, Peer>,
+}
+
+impl Peers {
+    pub fn look_up(&mut self, source: &Arc<str>, intent: Intent) -> Lookup {
+        let waiting = match self.sources.get_mut(source) {
+            None => {
+                self.sources.insert(source.clone(), Source::Discovering(vec![intent]));
+                return Lookup::Unknown;
+            }
+            Some(Source::Discovering(waiting)) => waiting,
+            Some(Source::Known(deployment)) => match self.deployments.get_mut(deployment) {
+                Some(Peer::Up(session)) => return Lookup::Up(session.clone(), intent),
+                Some(Peer::Connecting(waiting)) => waiting,
+                None => unreachable!("sources are forgotten with their deployment"),
+            },
+        };
+        waiting.push(intent);
+        Lookup::Waiting
+    }
+
+    /// Ends a discovery, and returns what waited for it.
+    pub fn take_discovering(&mut self, source: &str) -> Vec<Intent> {
+        match self.sources.remove(source) {
+            Some(Source::Discovering(waiting)) => waiting,
+            _ => Vec::new(),
+        }
+    }
+
+    /// Returns whether the deployment is new. Any of its ranks' addresses may already have led to it.
+    pub fn learn(&mut self, source: Arc<str>, deployment: DeploymentId) -> bool {
+        self.sources.insert(source, Source::Known(deployment));
+        let new = !self.deployments.contains_key(&deployment);
+        self.deployments.entry(deployment).or_insert(Peer::Connecting(Vec::new()));
+        new
+    }
+
+    /// Returns what waited for the session.
+    pub fn connect(&mut self, deployment: DeploymentId, session: Arc<Session>) -> Vec<Intent> {
+        self.deployments.insert(deployment, Peer::Up(session)).map_or(Vec::new(), Peer::into_waiting)
+    }
+
+    /// The next request connects afresh. Returns what waited for the deployment.
+    pub fn forget(&mut self, deployment: &DeploymentId) -> Vec<Intent> {
+        self.sources.retain(|_, source| !matches!(source, Source::Known(known) if known == deployment));
+        self.deployments.remove(deployment).map_or(Vec::new(), Peer::into_waiting)
+    }
+
+    /// The session that new requests use, if `link` is one of its links.
+    pub fn current(&self, deployment: &DeploymentId, link: LinkId) -> Option<Arc<Session>> {
+        match self.deployments.get(deployment) {
+            Some(Peer::Up(session)) if session.links.iter().any(|&(id, _)| id == link) => Some(session.clone()),
+            _ => None,
+        }
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.sources.values().any(|source| matches!(source, Source::Discovering(_)))
+            || self.deployments.values().any(|peer| matches!(peer, Peer::Connecting(_)))
+    }
+}
+
+impl Peer {
+    fn into_waiting(self) -> Vec<Intent> {
+        match self {
+            Self::Connecting(waiting) => waiting,
+            Self::Up(_) => Vec::new(),
+        }
+    }
+}

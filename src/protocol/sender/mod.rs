@@ -1,0 +1,290 @@
+//! Decides when a prefill rank's blocks go back to the engine.
+//!
+//! An offer is released when every rank in the ACK set of the deployment that claimed it has acknowledged it. Claims,
+//! leases and ACKs may come before the offer, so an id has an entry from whichever comes first.
+
+mod reader;
+
+use super::message::{Chunk, Tally, ToReceiver, ToSender};
+use super::timers::Timers;
+use super::tombstones::Tombstones;
+use super::{Action, Ending, Key, LANES, LinkId, Load, Outcome, Pairing, Snapshot};
+use crate::error::{ensure, error};
+use crate::plan::Ranges;
+use crate::{Code, Error, Result};
+use reader::Reader;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// How long an ending, or an ACK that came before its offer, is remembered.
+const MEMORY: Duration = Duration::from_secs(600);
+/// After one rank of a deployment is lost, the ACKs that its other ranks already sent get this long to arrive.
+const GRACE: Duration = Duration::from_millis(250);
+const MAX_ENTRIES: usize = 1 << 18;
+
+/// What stays fixed for the life of an offer.
+#[derive(Debug)]
+pub(crate) struct Terms {
+    pub key: Key,
+    pub held: Ranges,
+    pub tag: Option<Vec<u8>>,
+    pub timeout: Duration,
+}
+
+struct Entry {
+    offer: Option<(Terms, Snapshot)>,
+    /// A link of the deployment that claimed it.
+    claim: Option<Arc<Pairing>>,
+    acks: BTreeSet<usize>,
+    readers: BTreeMap<(LinkId, Key), Reader>,
+    /// The latest deadline that anybody asked for.
+    lease: Instant,
+    /// When and why it fails, unless it is released first.
+    doom: Option<(Instant, Error)>,
+    moved: Tally,
+}
+
+impl Entry {
+    fn new(now: Instant) -> Self {
+        let (acks, readers, moved) = Default::default();
+        Self { offer: None, claim: None, acks, readers, lease: now, doom: None, moved }
+    }
+
+    fn unacknowledged(&self) -> impl Iterator<Item = usize> {
+        self.claim.iter().flat_map(|claim| &claim.ack_set).copied().filter(|rank| !self.acks.contains(rank))
+    }
+
+    fn acknowledged(&self) -> bool {
+        self.claim.is_some() && self.unacknowledged().next().is_none()
+    }
+
+    fn deadline(&self) -> Instant {
+        let deadline = if self.offer.is_some() { self.lease } else { self.lease + MEMORY };
+        self.doom.as_ref().filter(|_| !self.acknowledged()).map_or(deadline, |&(at, _)| deadline.min(at))
+    }
+}
+
+struct Link {
+    pairing: Arc<Pairing>,
+    busy: [bool; LANES],
+    /// The offer of each open ticket.
+    tickets: BTreeMap<Key, Arc<str>>,
+}
+
+/// All of one rank's offers.
+#[derive(Default)]
+pub(crate) struct Sender {
+    links: BTreeMap<LinkId, Link>,
+    entries: BTreeMap<Arc<str>, Entry>,
+    timers: Timers<Arc<str>>,
+    ended: Tombstones,
+    pub actions: Vec<Action>,
+}
+
+impl Sender {
+    pub fn offer(&mut self, id: &Arc<str>, terms: Terms, snapshot: Snapshot, now: Instant) {
+        self.ended.remove(id);
+        let entry = self.entries.entry(id.clone()).or_insert_with(|| Entry::new(now));
+        entry.lease = entry.lease.max(now + terms.timeout);
+        entry.offer = Some((terms, snapshot));
+        self.announce(id, now);
+    }
+
+    pub fn publish(&mut self, id: &Arc<str>, snapshot: Snapshot, now: Instant) {
+        let Some(Entry { offer: Some((terms, current)), readers, lease, .. }) = self.entries.get_mut(id) else {
+            return;
+        };
+        let longest = readers.values().map(|reader| reader.timeout).fold(terms.timeout, Duration::max);
+        (*lease, *current) = ((now + longest).max(*lease), snapshot);
+        self.announce(id, now);
+    }
+
+    pub fn cancel(&mut self, id: &Arc<str>, now: Instant) {
+        if self.entries.get(id).is_some_and(|entry| entry.offer.is_some()) {
+            self.end(id, Ok(Ending::Cancelled), now);
+        }
+    }
+
+    /// The offer cannot go on, for a reason on this side.
+    pub fn fail(&mut self, id: &Arc<str>, error: Error, now: Instant) {
+        self.end(id, Err(error), now);
+    }
+
+    pub fn on_link(&mut self, link: LinkId, pairing: Arc<Pairing>) {
+        self.links.insert(link, Link { pairing, busy: [false; LANES], tickets: BTreeMap::new() });
+    }
+
+    /// Every call that the engine made before the message was read must have been handled first. That is what keeps
+    /// an offer from being confirmed once its `cancel` has returned. An error means that the link must be dropped.
+    pub fn on_message(&mut self, link: LinkId, message: ToSender, now: Instant) -> Result<()> {
+        let Some(pairing) = self.links.get(&link).map(|link| link.pairing.clone()) else { return Ok(()) };
+        match message {
+            ToSender::Hold { offer, timeout } => {
+                if self.claim(&offer, &pairing, timeout, now).is_ok() {
+                    self.settle(&offer, now);
+                }
+            }
+            ToSender::Release { offer } => {
+                if let Ok(entry) = self.claim(&offer, &pairing, Duration::ZERO, now) {
+                    entry.acks.insert(pairing.rank);
+                    self.settle(&offer, now);
+                }
+            }
+            ToSender::Open { ticket, offer, timeout, wish } => {
+                self.open(link, ticket, offer, Reader::new(pairing, timeout.min(super::LONGEST), wish), now);
+            }
+            ToSender::Fetch { lane, chunk } => self.fetch(link, lane, chunk)?,
+            ToSender::Ack { ticket, moved, confirm } => self.ack(link, ticket, &moved, confirm, now)?,
+        }
+        Ok(())
+    }
+
+    pub fn on_served(&mut self, link: LinkId, lane: usize, result: Result<()>) {
+        if let Some(state) = self.links.get_mut(&link) {
+            state.busy[lane] = false;
+            self.actions.push(Action::to_receiver(link, ToReceiver::Fetched { lane, result }));
+        }
+    }
+
+    pub fn on_link_lost(&mut self, link: LinkId, cause: &Error, now: Instant) {
+        let Some(Link { pairing: lost, tickets, .. }) = self.links.remove(&link) else { return };
+        let error = error!(PeerLost, "lost {lost}, whose deployment had claimed the offer: {cause}");
+        for (ticket, id) in tickets {
+            if let Some(entry) = self.entries.get_mut(&id) {
+                entry.readers.remove(&(link, ticket));
+                self.end(&id, Err(error.clone()), now);
+            }
+        }
+        let same_rank = |link: &Link| (link.pairing.deployment, link.pairing.rank) == (lost.deployment, lost.rank);
+        if self.links.values().any(same_rank) {
+            return;
+        }
+        for (id, entry) in &mut self.entries {
+            let claimed = entry.claim.as_ref().is_some_and(|claim| claim.deployment == lost.deployment);
+            // A rank may finish and close in good order while the others are still reading.
+            let reading = |rank| entry.readers.values().any(|reader| reader.pairing.rank == rank);
+            if claimed && !(cause.code() == Code::Closed && entry.unacknowledged().all(reading)) {
+                entry.doom.get_or_insert((now + GRACE, error.clone()));
+                self.timers.set(id, entry.deadline());
+            }
+        }
+    }
+
+    pub fn on_time(&mut self, now: Instant) {
+        while let Some(id) = self.timers.pop_due(now) {
+            let doom = self.entries.get(&id).and_then(|entry| entry.doom.clone());
+            self.end(&id, doom.map_or(Ok(Ending::Expired), |(_, error)| Err(error)), now);
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.timers.next()
+    }
+
+    fn claim(&mut self, id: &Arc<str>, by: &Arc<Pairing>, timeout: Duration, now: Instant) -> Result<&mut Entry> {
+        if let Some(ending) = self.ended.get(id, now) {
+            return Err(ended(id, &Ok(ending)));
+        }
+        let room = self.entries.len() < MAX_ENTRIES || self.entries.contains_key(id);
+        ensure!(room, Limit, "{MAX_ENTRIES} offers are live or awaited already; try again later");
+        let entry = self.entries.entry(id.clone()).or_insert_with(|| Entry::new(now));
+        let claim = entry.claim.get_or_insert_with(|| by.clone());
+        ensure!(
+            claim.deployment == by.deployment,
+            Claimed,
+            "offer {id:?} is claimed by the deployment of {claim}; an offer goes to one deployment only"
+        );
+        if claim.parts.is_empty() {
+            *claim = by.clone();
+        }
+        entry.lease = entry.lease.max(now + timeout.min(super::LONGEST));
+        Ok(entry)
+    }
+
+    fn open(&mut self, link: LinkId, ticket: Key, id: Arc<str>, mut reader: Reader, now: Instant) {
+        let answer = match self.claim(&id, &reader.pairing, reader.timeout, now) {
+            Err(error) => reader.awaits_word().then_some(ToReceiver::Refused { ticket, error }),
+            Ok(entry) => {
+                let answer = entry.offer.as_ref().and_then(|(terms, snapshot)| reader.update(ticket, terms, snapshot));
+                entry.readers.insert((link, ticket), reader);
+                self.links.entry(link).and_modify(|link| drop(link.tickets.insert(ticket, id.clone())));
+                self.settle(&id, now);
+                answer
+            }
+        };
+        self.actions.extend(answer.map(|answer| Action::to_receiver(link, answer)));
+    }
+
+    fn fetch(&mut self, link: LinkId, lane: usize, chunk: Chunk) -> Result<()> {
+        let Some(state) = self.links.get_mut(&link) else { return Ok(()) };
+        let fits = chunk.bytes.end.checked_sub(chunk.bytes.start).is_some_and(|len| len <= state.pairing.chunk_bytes);
+        ensure!(fits && state.busy.get(lane) == Some(&false), Protocol, "lane {lane} cannot take {chunk:?}");
+        state.busy[lane] = true;
+        let entry = state.tickets.get(&chunk.ticket).and_then(|id| self.entries.get_mut(id));
+        if let Some(Entry { offer: Some((terms, snapshot)), readers, .. }) = entry
+            && let Some(reader) = readers.get_mut(&(link, chunk.ticket))
+        {
+            let from = Load { key: terms.key, view: reader.view(&chunk, &snapshot.tables)?, bytes: chunk.bytes };
+            self.actions.push(Action::Serve { link, lane, part: chunk.part, from });
+        } else {
+            self.on_served(link, lane, Err(error!(OfferEnded, "the offer ended before all of its bytes were read")));
+        }
+        Ok(())
+    }
+
+    /// A ticket that is no longer open was refused, so its receiver needs no other answer.
+    fn ack(&mut self, link: LinkId, ticket: Key, moved: &Tally, confirm: bool, now: Instant) -> Result<()> {
+        let Some(id) = self.links.get_mut(&link).and_then(|link| link.tickets.remove(&ticket)) else { return Ok(()) };
+        let Some(entry) = self.entries.get_mut(&id) else { return Ok(()) };
+        let Some(reader) = entry.readers.remove(&(link, ticket)) else { return Ok(()) };
+        ensure!(!confirm || reader.has_all(), Protocol, "the receiver claims bytes that were never announced");
+        self.actions.extend(confirm.then(|| Action::to_receiver(link, ToReceiver::Confirmed { ticket })));
+        entry.acks.insert(reader.pairing.rank);
+        entry.moved.add(moved);
+        self.settle(&id, now);
+        Ok(())
+    }
+
+    fn announce(&mut self, id: &Arc<str>, now: Instant) {
+        if let Some(Entry { offer: Some((terms, snapshot)), readers, .. }) = self.entries.get_mut(id) {
+            for (&(link, ticket), reader) in readers.iter_mut().filter(|(_, reader)| !reader.has_all()) {
+                let word = reader.update(ticket, terms, snapshot);
+                self.actions.extend(word.map(|word| Action::to_receiver(link, word)));
+            }
+        }
+        self.settle(id, now);
+    }
+
+    fn settle(&mut self, id: &Arc<str>, now: Instant) {
+        match self.entries.get(id) {
+            Some(entry) if entry.offer.is_some() && entry.acknowledged() => self.end(id, Ok(Ending::Released), now),
+            Some(entry) => self.timers.set(id, entry.deadline()),
+            None => {}
+        }
+    }
+
+    fn end(&mut self, id: &Arc<str>, result: Result<Ending>, now: Instant) {
+        let Some(Entry { offer, claim, readers, moved, .. }) = self.entries.remove(id) else { return };
+        self.timers.remove(id);
+        for ((link, ticket), reader) in readers {
+            self.links.entry(link).and_modify(|link| drop(link.tickets.remove(&ticket)));
+            let refusal = reader.awaits_word().then(|| ToReceiver::Refused { ticket, error: ended(id, &result) });
+            self.actions.extend(refusal.map(|refusal| Action::to_receiver(link, refusal)));
+        }
+        if let Some((terms, _)) = offer {
+            self.ended.add(id.clone(), result.clone().unwrap_or(Ending::Failed), now + MEMORY);
+            self.actions.push(Action::End(terms.key, Outcome { result, moved, via: claim }));
+        }
+    }
+}
+
+fn ended(id: &str, result: &Result<Ending>) -> Error {
+    match result {
+        Ok(Ending::Expired) => error!(OfferEnded, "offer {id:?} has expired; give it a longer timeout, or hold it"),
+        Ok(Ending::Released) => error!(OfferEnded, "offer {id:?} was already released; to reuse an id, offer first"),
+        Ok(Ending::Cancelled) => error!(OfferEnded, "offer {id:?} was cancelled by its sender"),
+        Ok(_) => error!(OfferEnded, "offer {id:?} has failed on its sender"),
+        Err(error) => error!(OfferEnded, "offer {id:?} has failed on its sender: {error}"),
+    }
+}

@@ -1,0 +1,93 @@
+//! One receive, as its sender sees it.
+
+use super::Terms;
+use crate::Result;
+use crate::error::{ensure, error};
+use crate::layout::Tables;
+use crate::plan::{Progress, Side, View};
+use crate::protocol::message::{Chunk, ToReceiver};
+use crate::protocol::{Key, Pairing, Snapshot, Wish};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(super) struct Reader {
+    pub pairing: Arc<Pairing>,
+    pub timeout: Duration,
+    /// `None` for a rank that only acknowledges, and once refused.
+    wish: Option<Wish>,
+    /// Round `n` runs from entry `n` to entry `n + 1`. Empty until the wish is granted.
+    rounds: Vec<Arc<Progress>>,
+    tables_sent: Tables,
+    /// The views that are partly served, by round and part.
+    views: BTreeMap<(usize, usize), Arc<View>>,
+}
+
+impl Reader {
+    pub fn new(pairing: Arc<Pairing>, timeout: Duration, wish: Option<Wish>) -> Self {
+        Self { pairing, timeout, wish, rounds: Vec::new(), tables_sent: Vec::new(), views: BTreeMap::new() }
+    }
+
+    pub fn awaits_word(&self) -> bool {
+        self.wish.is_some()
+    }
+
+    /// Whether it was told that everything may be read.
+    pub fn has_all(&self) -> bool {
+        self.rounds.last().is_some_and(|progress| progress.is_whole())
+    }
+
+    /// What to tell it about the offer as it is now.
+    pub fn update(&mut self, ticket: Key, terms: &Terms, snapshot: &Snapshot) -> Option<ToReceiver> {
+        let published = !self.rounds.is_empty();
+        if !published {
+            if let Err(error) = self.check(self.wish.as_ref()?, terms) {
+                self.wish = None;
+                return Some(ToReceiver::Refused { ticket, error });
+            }
+            self.rounds.push(Arc::default());
+        }
+        self.rounds.push(snapshot.progress.clone());
+        let reads_pool = self.pairing.parts.iter().any(|part| part.way.one_sided);
+        let tables = (reads_pool && self.tables_sent != snapshot.tables).then(|| {
+            self.tables_sent.clone_from(&snapshot.tables);
+            snapshot.tables.clone()
+        });
+        Some(ToReceiver::Ready { ticket, progress: snapshot.progress.clone(), tables, published })
+    }
+
+    fn check(&self, wish: &Wish, terms: &Terms) -> Result<()> {
+        ensure!(
+            wish.tag == terms.tag,
+            Tag,
+            "the offer has {} and the receive has {}; give both the same tag, or check the request's id",
+            tag_in_words(terms.tag.as_deref()),
+            tag_in_words(wish.tag.as_deref())
+        );
+        self.pairing.parts.iter().try_for_each(|part| part.route.check(&terms.held, &wish.tokens))
+    }
+
+    /// The view that a chunk is part of. It is built from the offer's own tables, so it holds only offered blocks.
+    pub fn view(&mut self, chunk: &Chunk, tables: &Tables) -> Result<Arc<View>> {
+        let round = self.rounds.windows(2).nth(chunk.round);
+        let (Some(wish), Some(round), Some(part)) = (&self.wish, round, self.pairing.parts.get(chunk.part)) else {
+            return Err(error!(Protocol, "part {} of round {} was never announced", chunk.part, chunk.round));
+        };
+        let view = match self.views.remove(&(chunk.round, chunk.part)) {
+            Some(view) => view,
+            None => Arc::new(part.route.view(Side::Sender, &wish.tokens, [&round[0], &round[1]], tables)?),
+        };
+        if chunk.bytes.end < view.bytes() {
+            self.views.insert((chunk.round, chunk.part), view.clone());
+        }
+        Ok(view)
+    }
+}
+
+/// The peer may not be meant to know a tag, so only its start is shown.
+fn tag_in_words(tag: Option<&[u8]>) -> String {
+    match tag {
+        None => "no tag".into(),
+        Some(tag) => format!("a tag of {} bytes that starts \"{}\"", tag.len(), tag[..tag.len().min(8)].escape_ascii()),
+    }
+}

@@ -1,0 +1,102 @@
+//! What carries bytes between two ranks. A transport knows extents and lanes, never tokens.
+
+mod address;
+mod choice;
+mod conduit;
+pub(crate) mod control;
+mod iovec;
+mod loopback;
+mod tcp;
+
+pub(crate) use address::Address;
+pub(crate) use choice::{Host, Opened, open};
+pub(crate) use conduit::{Conduit, Handling};
+pub(crate) use tcp::Switchboard;
+
+use crate::Result;
+use crate::copy::{Copier, Done};
+use crate::error::error;
+use crate::memory::{Buffer, Extent, Pool, Space};
+use crate::plan::{Mode, Path, Side};
+use crate::protocol::LANES;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// This rank, as a transport sees it.
+pub(crate) struct Local {
+    pub buffers: Vec<Buffer>,
+    pub pool: Arc<Pool>,
+    pub copier: Arc<Copier>,
+    pub switchboard: Switchboard,
+}
+
+/// What both ends of a link have settled before its channel opens.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub side: Side,
+    /// `Read` or `Write`, once the transport is known.
+    pub mode: Mode,
+    /// What the receiver asked for.
+    pub path: Path,
+    pub streams: usize,
+    pub chunk_bytes: u64,
+    pub timeout: Duration,
+}
+
+impl Settings {
+    fn staging_bytes(&self) -> u64 {
+        self.chunk_bytes * LANES as u64
+    }
+}
+
+/// This side's end of one chunk: a lane's staging slot, or pool memory that [`Channel::carries`].
+pub(crate) struct Parcel {
+    pub extent: Extent,
+    /// Its pieces are too short to be worth handing to the device one by one.
+    pub packed: bool,
+}
+
+/// One transport's end of a link. A sender's is called to `expose` or `write`, and a receiver's for the rest.
+///
+/// No call blocks. Each `done` is called exactly once, in any order and from any thread, unless the channel is dropped
+/// first. A lane carries one chunk at a time. Pool memory is touched only under [`Extent::enter`], and an access is
+/// held only for work that ends without the peer's help, such as a posted read, which completes or fails. Dropping the
+/// channel fences its staging: nothing that the peer does afterwards reaches memory that is used again.
+pub(crate) trait Channel: Send + Sync {
+    /// How the sender's `tensor` can reach `into` by [`Path::Mapped`] or [`Path::Direct`]: from the returned pool, or
+    /// for `None` on lanes. The error says why it cannot.
+    fn reach(&self, path: Path, tensor: usize, into: Space) -> Result<Option<Arc<Pool>>>;
+
+    /// Reads from a pool of [`Space::Remote`] that `reach` returned.
+    fn read_pool(&self, _from: Extent, _to: Extent, done: Done) {
+        done(Err(error!(Unavailable, "this transport has no one-sided reads")));
+    }
+
+    /// Whether this side's lanes take pool memory of that kind as it is. Anything else goes through staging.
+    fn carries(&self, space: Space, packed: bool) -> bool;
+
+    /// A pool whose one tensor has a slot for each lane. It is asked for at most once.
+    fn staging(&self) -> Result<Arc<Pool>>;
+
+    /// `read` mode: lets the receiver read `from` once, until the lane's next chunk.
+    fn expose(&self, lane: usize, from: Parcel);
+
+    /// `read` mode: fetches what the sender has exposed.
+    fn read(&self, lane: usize, to: Parcel, done: Done);
+
+    /// `write` mode: sends to what the receiver expects. After `done` reports success, the bytes are sure to arrive.
+    fn write(&self, lane: usize, from: Parcel, done: Done);
+
+    /// `write` mode: says where the lane's next chunk goes. `done` reports that it is there.
+    fn expect(&self, lane: usize, to: Parcel, done: Done);
+
+    /// `write` mode: passes on the sender's word that its `write` succeeded, or that it wrote nothing.
+    fn landed(&self, lane: usize, result: Result<()>);
+}
+
+/// Unguessable bytes.
+pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|cause| error!(System, "cannot get random bytes: {cause}"))?;
+    Ok(bytes)
+}
