@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Runs the C programs under AddressSanitizer, linked both ways, and checks the header and the exported symbols.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+fail() {
+    echo "$*" >&2
+    exit 1
+}
+
+cargo build --locked -p kvferry-c
+lib=$(realpath "${CARGO_TARGET_DIR:-target}/debug")
+out=$(mktemp -d)
+trap 'rm -rf "$out"' EXIT
+
+"${CXX:-c++}" -Wall -Wextra -pedantic -Werror -fsyntax-only -x c++ ffi/c/kvferry.h
+
+grep -v '^//' ffi/c/kvferry.h | grep -oP '\bkvferry_\w+(?=\()' | sort >"$out/declared"
+nm -D --defined-only --format=just-symbols "$lib/libkvferry.so" | sort >"$out/exported"
+diff "$out/declared" "$out/exported" || fail "libkvferry.so must export what kvferry.h declares, and nothing else"
+
+compile=("${CC:-cc}" -std=c11 -g -Wall -Wextra -pedantic -Werror -fsanitize=address -Iffi/c)
+for source in examples/transfer.c ffi/c/tests/misuse.c; do
+    "${compile[@]}" "$source" -o "$out/shared" -L"$lib" -Wl,-rpath,"$lib" -lkvferry
+    "${compile[@]}" "$source" -o "$out/static" "$lib/libkvferry.a" -lpthread -ldl -lm
+    for linked in shared static; do
+        [[ $(nm "$out/$linked") == *__asan_report_* ]] || fail "$source was built without AddressSanitizer"
+        "$out/$linked" || fail "$source failed with the $linked library"
+        echo "$source passed with the $linked library"
+    done
+done
