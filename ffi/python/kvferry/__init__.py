@@ -1,0 +1,15 @@
+"""Moves a request's KV cache from the ranks of a prefill engine to the ranks of a decode engine.
+
+Each rank says what its memory means, once, in a `Layout`. An `Agent` is that rank's end of every transfer.
+"""
+
+from ._agent import Agent, Event
+from ._error import Error
+from ._layout import Layout, plan
+from ._log import set_log
+from ._memory import alloc
+from ._native import VERSION as _VERSION
+from ._native import CPaths, c_paths
+
+__all__ = ["Agent", "CPaths", "Error", "Event", "Layout", "alloc", "c_paths", "plan", "set_log"]
+__version__ = _VERSION

@@ -1,0 +1,290 @@
+"""One rank's end of every transfer."""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import json
+import math
+import os
+import select
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from . import _check, _native, _request
+from ._error import Error
+from ._layout import Layout
+from ._request import Blocks, Tokens
+
+# How soon a waiting `poll` notices that another thread has closed the agent.
+_CLOSE_CHECK_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Event:
+    """The ending of an offer or a receive. From now on, nothing touches its blocks.
+
+    An offer's `kind` is "released", "expired", "cancelled" or "failed", and a receive's is "received", "cancelled" or
+    "failed". Only a failure has a `code` and an `error`. `report` says what moved, and how.
+    """
+
+    request: str
+    kind: str
+    code: str | None
+    error: str | None
+    report: dict[str, Any]
+
+
+class Agent:
+    """One rank's end of every transfer. Any thread may call it.
+
+    It keeps the layout's arrays alive until it closes, which it also does when it is collected and at exit. A setting
+    left at None has the library's default.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        *,
+        listen: str = "127.0.0.1:0",
+        advertise: str | None = None,
+        transport: str = "auto",
+        mode: str = "auto",
+        path: str = "auto",
+        secret: str | bytes | None = None,
+        secret_file: str | os.PathLike[str] | None = None,
+        insecure: bool = False,
+        deployment: str | None = None,
+        threads: int | None = None,
+        streams: int | None = None,
+        staging_bytes: int | str | None = None,
+        multiprocessors: int | None = None,
+        peer_timeout: float | None = None,
+    ) -> None:
+        if not isinstance(layout, Layout):
+            raise _check.wrong("layout", layout, "a kvferry.Layout")
+        config = _config(
+            listen=(_check.text, listen),
+            advertise=(_check.text, advertise),
+            transport=(_check.text, transport),
+            mode=(_check.text, mode),
+            path=(_check.text, path),
+            secret=(_secret, secret),
+            secret_file=(_file, secret_file),
+            insecure=(_check.flag, insecure),
+            deployment=(_check.text, deployment),
+            threads=(_check.integer, threads),
+            streams=(_check.integer, streams),
+            staging_bytes=(_size, staging_bytes),
+            multiprocessors=(_check.integer, multiprocessors),
+            peer_timeout=(_check.finite, peer_timeout),
+        )
+        self._closed = False
+        self._handle = _native.Handle(_native.agent_free)
+        with layout._lock:
+            memory = layout._memory()
+            self._handle.keep = [array for array, _ in memory]
+            buffers = _native.array(_native.Buffer, [buffer for _, buffer in memory])
+            _native.agent_new(layout._handle, *buffers, config, self._handle.pointer)
+        self._gpu = next((array.gpu for array, _ in memory if array.gpu is not None), None)
+        _agents.add(self)
+
+    def __enter__(self) -> Agent:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def card(self) -> bytes:
+        """What the other ranks of this deployment need to know of this one."""
+        card = _native.Bytes()
+        _native.agent_card(self._handle, card)
+        # Reading `card.data` would stop at the first NUL.
+        return ctypes.string_at(ctypes.c_void_p.from_buffer(card), card.len)
+
+    def join(self, cards: Iterable[bytes]) -> None:
+        """Makes this agent a rank of a deployment. Every rank passes the same cards, in rank order."""
+        ranks = [_request.borrowed("a card", card) for card in _check.items("cards", cards, "every rank's card()")]
+        _native.agent_join(self._handle, *_native.array(_native.Bytes, ranks))
+
+    @property
+    def address(self) -> str:
+        """The "host:port" that peers use as a source. Any rank's stands for the deployment."""
+        return self._text(_native.agent_address)
+
+    @property
+    def identity(self) -> str:
+        """A source that adds the incarnation, and so fails at once after a restart."""
+        return self._text(_native.agent_identity)
+
+    def _text(self, getter: Callable[..., None]) -> str:
+        text = ctypes.c_char_p()
+        getter(self._handle, text)
+        return ctypes.string_at(text).decode()
+
+    def offer(
+        self,
+        request: str,
+        blocks: Blocks,
+        tokens: Tokens,
+        timeout: float = 60.0,
+        *,
+        ready: int | None = None,
+        tag: bytes | None = None,
+        after: object = None,
+    ) -> None:
+        """Offers the blocks that hold `tokens`, for `timeout` or for as long as a peer asks. Ends in one event.
+
+        `blocks` has a table, or None, for every group. With `ready`, only that many tokens are computed, and `publish`
+        announces the rest. The receiver's `tag` must be equal. Nothing is read before the CUDA event or stream `after`
+        is done; for torch CUDA tensors that is the current stream by default.
+        """
+        offer = self._struct(_native.Offer, blocks, tokens, tag, after)
+        if ready is not None:
+            offer.flags, offer.ready = _native.OFFER_STREAM, _check.integer("ready", ready)
+        _native.agent_offer(self._handle, _check.c_text("request", request), offer, _check.timeout(timeout))
+
+    def receive(
+        self,
+        request: str,
+        source: str,
+        blocks: Blocks,
+        tokens: Tokens,
+        timeout: float = 60.0,
+        *,
+        remote: str | None = None,
+        tag: bytes | None = None,
+        zero_rest: bool = False,
+        after: object = None,
+    ) -> None:
+        """Fills `blocks` with `tokens` from the deployment whose address or identity is `source`. Ends in one event.
+
+        `remote` is the offer's id, where it differs. `zero_rest` also zeroes whatever stays unwritten from the range's
+        start to the table's end. The rest is as in `offer`.
+        """
+        receive = self._struct(_native.Receive, blocks, tokens, tag, after)
+        receive.flags = _native.RECEIVE_ZERO_REST if _check.flag("zero_rest", zero_rest) else 0
+        receive.remote = None if remote is None else _check.c_text("remote", remote)
+        _native.agent_receive(self._handle, *_offer_at(request, source), receive, _check.timeout(timeout))
+
+    def _struct(self, kind: Any, blocks: Blocks, tokens: Tokens, tag: bytes | None, after: object) -> Any:
+        tables, ranges = _request.tables(blocks), _request.ranges(tokens)
+        return kind(ctypes.sizeof(kind), *tables, *ranges, _request.tag(tag), _request.after(after, self._gpu))
+
+    def publish(
+        self,
+        request: str,
+        tokens: int,
+        blocks: Blocks | None = None,
+        tensors: Iterable[str] | None = None,
+        *,
+        after: object = None,
+    ) -> None:
+        """Says that `tokens` tokens of a streaming offer are computed, in the named `tensors` or in all.
+
+        Tables in `blocks` replace those of their groups. Both sides' timeouts start again.
+        """
+        publish = _native.Publish(ctypes.sizeof(_native.Publish), _check.integer("tokens", tokens))
+        publish.after = _request.after(after, self._gpu)
+        if blocks is not None:
+            publish.tables, publish.table_count = _request.tables(blocks)
+        if tensors is not None:
+            names = [_check.c_text("a tensor's name", name) for name in _check.items("tensors", tensors, "names")]
+            publish.tensors, publish.tensor_count = _native.array(ctypes.c_char_p, names)
+        _native.agent_publish(self._handle, _check.c_text("request", request), publish)
+
+    def hold(self, request: str, source: str, timeout: float = 60.0) -> None:
+        """Keeps an offer alive while its request queues. Has no event."""
+        _native.agent_hold(self._handle, *_offer_at(request, source), _check.timeout(timeout))
+
+    def release(self, request: str, source: str) -> None:
+        """Acknowledges an offer, even one that is yet to come, without taking its bytes. Has no event."""
+        _native.agent_release(self._handle, *_offer_at(request, source))
+
+    def cancel(self, request: str) -> None:
+        """Ends a request early. Its event still comes. An unknown or ended request is no error."""
+        _native.agent_cancel(self._handle, _check.c_text("request", request))
+
+    def poll(self, timeout: float | None = 0.0) -> list[Event]:
+        """Takes every waiting event, after waiting up to `timeout` for one. None waits until an event or `close`."""
+        deadline = math.inf if timeout is None else time.monotonic() + _check.timeout(timeout)
+        while True:
+            last_look = self._closed or time.monotonic() >= deadline
+            if (events := list(iter(self._take_event, None))) or last_look:
+                return events
+            # Waiting here rather than in the library lets Ctrl-C through, at a point where it loses no event.
+            waiter = select.poll()
+            waiter.register(self, select.POLLIN)
+            waiter.poll(1000 * max(0.0, min(deadline - time.monotonic(), _CLOSE_CHECK_SECONDS)))
+
+    def _take_event(self) -> Event | None:
+        pointer = ctypes.POINTER(_native.Event)()
+        _native.agent_poll(self._handle, 0.0, pointer)
+        if not pointer:
+            return None
+        event = pointer.contents
+        request, kind, code, error, report = event.request, event.kind, event.code, event.error, event.report
+        _native.event_free(pointer)
+        return Event(
+            request.decode(), kind.decode(), code and code.decode(), error and error.decode(), json.loads(report)
+        )
+
+    def fileno(self) -> int:
+        """A descriptor that is readable while events wait, for `select` or an event loop. Do not read or close it."""
+        fileno = ctypes.c_int()
+        _native.agent_fileno(self._handle, fileno)
+        return fileno.value
+
+    def stats(self) -> dict[str, Any]:
+        """Counters and health."""
+        stats: dict[str, Any] = json.loads(_native.owned_text(_native.agent_stats, self._handle))
+        return stats
+
+    def close(self) -> None:
+        """Ends every request, and lets go of the arrays and the port. `poll` still gives the last events."""
+        _native.agent_close(self._handle)
+        self._closed = True
+        self._handle.keep = []
+
+
+def _offer_at(request: str, source: str) -> tuple[bytes, bytes]:
+    return _check.c_text("request", request), _check.c_text("source", source)
+
+
+def _config(**settings: tuple[Callable[[str, Any], object], object]) -> bytes:
+    with _check.failing_as("config", "cannot read the agent's settings"):
+        config = {name: check(name, value) for name, (check, value) in settings.items() if value is not None}
+    return json.dumps(config).encode()
+
+
+def _secret(name: str, secret: object) -> str:
+    if isinstance(secret, bytes):
+        try:
+            return secret.decode()
+        except UnicodeDecodeError:
+            return secret.hex()
+    try:
+        return _check.text(name, secret)
+    except Error:
+        # The usual message would quote it.
+        raise Error("secret must be bytes, or Unicode text without a NUL") from None
+
+
+def _file(name: str, path: object) -> str:
+    return _check.text(name, os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else path)
+
+
+def _size(name: str, size: object) -> int | str:
+    return _check.text(name, size) if isinstance(size, str) else _check.integer(name, size)
+
+
+_agents: weakref.WeakSet[Agent] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_agents() -> None:
+    for agent in list(_agents):
+        agent.close()

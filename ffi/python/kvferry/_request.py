@@ -1,0 +1,94 @@
+"""Turns a request's arguments into the library's structs, which keep alive what they point to."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from . import _check, _native
+from ._error import Error
+from ._memory import is_numpy, is_torch
+
+
+class IntegerArray(Protocol):
+    """A NumPy array or a torch tensor."""
+
+    def tolist(self) -> Any: ...
+
+
+Blocks: TypeAlias = Mapping[str, Sequence[int] | IntegerArray | None]
+Tokens: TypeAlias = int | range | Mapping[str, int | range]
+
+_FIT_INT64 = {"int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"}
+
+
+def tables(blocks: Blocks) -> tuple[Any, int]:
+    if not isinstance(blocks, Mapping):
+        raise _check.wrong("blocks", blocks, "a dict from each group's name to its block table")
+    return _native.array(_native.Table, [_table(group, table) for group, table in blocks.items()])
+
+
+def _table(group: str, table: object) -> _native.Table:
+    name = _check.c_text("a group's name", group)
+    if table is None:
+        return _native.Table(name, flags=_native.TABLE_SKIP)
+    ids = _int64s(f"the table of group {group!r}", table)
+    return _native.Table(name, ids, len(ids) // 8)
+
+
+def _int64s(name: str, table: Any) -> bytes:
+    if is_torch(table):
+        # Without NumPy, or for a type that it lacks, the list below serves.
+        with contextlib.suppress(RuntimeError, TypeError):
+            table = table.cpu().numpy()
+    if is_numpy(table) and table.ndim == 1 and table.dtype.name in _FIT_INT64:
+        return bytes(table.astype("int64", copy=False).tobytes())
+    ids = table.tolist() if is_numpy(table) or is_torch(table) else table
+    if isinstance(ids, str | bytes | bytearray) or not isinstance(ids, Sequence):
+        raise _check.wrong(name, table, "a list, a range or an array of block ids, or None")
+    # A mask is not a table, though Python would count with it.
+    if not (ids and isinstance(ids[0], bool)):
+        with contextlib.suppress(TypeError, OverflowError):
+            return array.array("q", ids).tobytes()
+    checked = (_check.integer(f"entry {at} of {name}", block, least=-(2**63)) for at, block in enumerate(ids))
+    return array.array("q", checked).tobytes()
+
+
+def ranges(tokens: Tokens) -> tuple[Any, int]:
+    if not isinstance(tokens, Mapping):
+        return _native.array(_native.Range, [_range(None, "tokens", tokens)])
+    by_group = [_range(_check.c_text("a group's name", g), f"tokens[{g!r}]", value) for g, value in tokens.items()]
+    return _native.array(_native.Range, by_group)
+
+
+def _range(group: bytes | None, name: str, tokens: object) -> _native.Range:
+    if isinstance(tokens, range):
+        return _native.Range(group, *_check.span(name, tokens))
+    return _native.Range(group, 0, _check.integer(f"{name}, unless it is a range,", tokens))
+
+
+def borrowed(name: str, value: object) -> _native.Bytes:
+    data = _check.binary(name, value)
+    return _native.Bytes(data, len(data))
+
+
+def tag(value: bytes | None) -> _native.Bytes:
+    return _native.Bytes() if value is None else borrowed("tag", value)
+
+
+def after(work: Any, gpu: int | None) -> _native.After:
+    """`gpu` is the device of the layout's torch CUDA tensors, whose current stream is the default."""
+    if work is None:
+        if gpu is None:
+            return _native.After()
+        work = sys.modules["torch"].cuda.current_stream(gpu)
+    if hasattr(work, "cuda_stream"):
+        return _native.After(_native.AFTER_CUDA_STREAM, work.cuda_stream)
+    if not hasattr(work, "cuda_event"):
+        raise _check.wrong("after", work, "a torch.cuda.Event or a torch.cuda.Stream")
+    if not work.cuda_event:
+        raise Error("after is an event that was never recorded; call its record() first")
+    return _native.After(_native.AFTER_CUDA_EVENT, work.cuda_event)

@@ -1,0 +1,164 @@
+"""Each argument of a request reaches the library as given, or is refused at the call."""
+
+import math
+import select
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+import kvferry
+from ranks import AXES, SHAPE, WAIT, blank, ending, joined, layout_of, numbered, transfer
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        [5, 3],
+        range(5, 2, -2),
+        np.array([5, 0, 3, 0], np.int32)[::2],
+        np.array([5, 3], np.uint64),
+        np.array([5, 3], np.dtype("i8").newbyteorder()),
+        torch.tensor([5, 3], dtype=torch.int32),
+        [np.int8(5), torch.tensor(3), -1],
+    ],
+)
+def test_a_table_may_be_any_sequence_of_integers(table):
+    source, pool, expected = numbered(), blank(), blank()
+    sender = joined(source)
+    event = transfer(sender, joined(pool), wanted=table)
+    assert (event.request, event.kind, event.code, event.error) == ("r", "received", None, None)
+    assert event.report["bytes"] == source[:2].nbytes
+    expected[[5, 3]] = source[:2]
+    assert np.array_equal(pool, expected)
+    assert ending(sender).kind == "released"
+
+
+def test_views_with_gaps_and_negative_strides_map_exactly():
+    source, memory, expected = numbered((8, 4, 12))[::-1, :, ::-2], blank((6, 9, 4)), blank((6, 9, 4))
+    pool, wanted = (whole.transpose(1, 2, 0)[1:, ::-1] for whole in (memory, expected))
+    assert transfer(joined(source), joined(pool), offered=[0, 7], wanted=[7, 0]).kind == "received"
+    wanted[[7, 0]] = source[[0, 7]]
+    assert np.array_equal(memory, expected)
+
+
+def test_torch_views_map_exactly():
+    source = torch.randn(9, 6, 4, dtype=torch.bfloat16)[1:].transpose(1, 2)
+    pool = torch.frombuffer(kvferry.alloc(source.nbytes), dtype=torch.bfloat16).view(SHAPE)
+    assert transfer(joined(source), joined(pool), offered=[7, 2]).kind == "received"
+    assert torch.equal(pool[:2], source[[7, 2]])
+    assert not pool[2:].any()
+
+
+def test_groups_have_their_own_ranges_and_may_be_skipped():
+    def agent(pools):
+        layout = kvferry.Layout()
+        for group, pool in zip("abc", pools, strict=True):
+            layout.paged_group(group, block_tokens=4)
+            layout.tensor(group, pool, AXES, group=group)
+        return joined(layout)
+
+    source, pools, expected = numbered((3, *SHAPE)), blank((3, *SHAPE)), blank((3, *SHAPE))
+    sender, receiver = agent(source), agent(pools)
+    sender.offer("r", dict.fromkeys("abc", (0, 1)), 8)
+    receiver.receive("r", sender.identity, {"a": [0, 1], "b": [0, 1], "c": None}, {"a": range(4, 8), "b": 4})
+    assert ending(receiver).kind == "received"
+    expected[0, 1], expected[1, 0] = source[0, 1], source[1, 0]
+    assert np.array_equal(pools, expected)
+
+
+@pytest.mark.parametrize(("tag", "code"), [(b"a\0b", None), (b"a\0c", "tag")])
+def test_a_remote_id_finds_the_offer_and_tags_are_compared_whole(tag, code):
+    sender, receiver = joined(numbered()), joined(blank())
+    sender.offer("theirs", {"g": [0]}, 4, tag=b"a\0b")
+    receiver.receive("öurs", sender.address, {"g": [0]}, 4, remote="theirs", tag=tag)
+    event = ending(receiver)
+    assert (event.request, event.code, event.error is None) == ("öurs", code, code is None)
+
+
+def test_zero_rest_clears_the_tail_of_the_table():
+    pool = numbered()
+    assert transfer(joined(numbered()), joined(pool), tokens=5, zero_rest=True).kind == "received"
+    expected = numbered()
+    expected[1, 1:] = 0
+    assert np.array_equal(pool, expected)
+
+
+def test_a_stream_ends_when_every_tensor_is_published():
+    source, pools = numbered((2, *SHAPE)), blank((2, *SHAPE))
+    sender, receiver = joined(layout_of(*source)), joined(layout_of(*pools))
+    sender.offer("r", {"g": []}, 8, ready=0)
+    receiver.receive("r", sender.address, {"g": [0, 1]}, 8)
+    sender.publish("r", 8, blocks={"g": [6, 2]}, tensors=["t0"])
+    assert receiver.poll(timeout=0.3) == []
+    sender.publish("r", 8)
+    assert ending(receiver).kind == "received"
+    assert np.array_equal(pools[:, :2], source[:, [6, 2]])
+
+
+def test_timeouts_reach_the_library():
+    sender, receiver = joined(numbered()), joined(blank())
+    sender.offer("for ever", {"g": [0]}, 4, timeout=math.inf)
+    sender.offer("brief", {"g": [0]}, 4, timeout=0.05)
+    receiver.receive("absent", sender.address, {"g": [0]}, 4, timeout=0.05)
+    event = ending(sender)
+    assert (event.request, event.kind, ending(receiver).code) == ("brief", "expired", "timeout")
+
+
+def test_a_hold_outlasts_the_offer_until_the_release():
+    sender, receiver = joined(numbered()), joined(blank())
+    sender.offer("r", {"g": [0]}, 4, timeout=2)
+    receiver.hold("r", sender.address, timeout=math.inf)
+    assert sender.poll(timeout=2.5) == []
+    receiver.release("r", sender.address)
+    assert ending(sender).kind == "released"
+
+
+def test_the_descriptor_is_readable_while_events_wait():
+    agent = joined(numbered())
+    agent.offer("r", {"g": [0]}, 4)
+    assert select.select([agent], [], [], 0)[0] == []
+    agent.cancel("r")
+    assert select.select([agent], [], [], WAIT)[0] == [agent]
+    assert [event.kind for event in agent.poll()] == ["cancelled"]
+    assert select.select([agent], [], [], 0)[0] == []
+    assert agent.stats()["offers"]["ended"] == {"cancelled": 1}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"request": "r\0s"}, "NUL"),
+        ({"request": 7}, "request is 7"),
+        ({"blocks": [0, 1]}, "a dict"),
+        ({"blocks": {"g": [0, 8]}}, "is block 8"),
+        ({"blocks": {"g": [0, -1]}}, "is block -1"),
+        ({"blocks": {"g": [0, 2**64 + 1]}}, "entry 1 .* is 18446744073709551617"),
+        ({"blocks": {"g": np.array([0, 2**64 - 1], np.uint64)}}, "entry 1 .* is 18446744073709551615"),
+        ({"blocks": {"g": [0, 1.5]}}, "entry 1 .* is 1.5"),
+        ({"blocks": {"g": torch.tensor([0.0, 1.0])}}, "entry 0 .* is 0.0"),
+        ({"blocks": {"g": np.array([False, True])}}, "entry 0 .* is False"),
+        ({"blocks": {"g": np.array([[0, 1]])}}, r"entry 0 .* is \[0, 1\]"),
+        ({"blocks": {"g": {0, 1}}}, "a list, a range or an array"),
+        ({"blocks": {"g": bytes(16)}}, "a list, a range or an array"),
+        ({"tokens": -8}, "is -8"),
+        ({"tokens": 2**64 + 8}, "is 18446744073709551624"),
+        ({"tokens": 7.5}, "is 7.5"),
+        ({"tokens": range(0, 8, 2)}, "no step"),
+        ({"tokens": {"g": range(8, 4)}}, "start <= stop"),
+        ({"timeout": math.nan}, "timeout is nan"),
+        ({"timeout": -1}, "timeout is -1"),
+        ({"timeout": "5"}, "timeout is '5'"),
+        ({"ready": -1}, "ready is -1"),
+        ({"tag": 5}, "tag is 5"),
+        ({"after": 5}, "torch.cuda.Event"),
+        ({"after": SimpleNamespace(cuda_event=0)}, "never recorded"),
+    ],
+)
+def test_a_wrong_argument_is_refused_and_starts_nothing(change, words):
+    agent = joined(numbered())
+    with pytest.raises(kvferry.Error, match=words) as refusal:
+        agent.offer(**{"request": "r", "blocks": {"g": [0, 1]}, "tokens": 8} | change)
+    assert refusal.value.code == "argument"
+    assert agent.stats()["offers"]["live"] == 0
