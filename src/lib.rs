@@ -14,6 +14,13 @@ mod plan;
 mod protocol;
 mod transport;
 
+// The reference for mappings is written against the public names, and is shared with the tests in `tests/`.
+#[cfg(test)]
+extern crate self as kvferry;
+#[cfg(test)]
+#[path = "../tests/support/oracle.rs"]
+mod oracle;
+
 pub use agent::{Agent, Blocks, Config, Counters, LinkStats, Offer, Publish, Receive, Secret, Stats, Tokens};
 pub use copy::After;
 pub use error::{Code, Error, Result};

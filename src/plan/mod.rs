@@ -13,6 +13,8 @@ mod route;
 mod ruler;
 mod spans;
 mod template;
+#[cfg(test)]
+mod tests;
 mod view;
 
 pub use describe::{Description, Flow};

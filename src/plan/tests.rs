@@ -1,0 +1,209 @@
+//! The planner against a reference that places one element at a time.
+
+use super::*;
+use crate::Dtype;
+use crate::layout::Table;
+use crate::oracle::{self, Allocator, Content, Memory, Shape, Spec, Tables, gqa, tp};
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
+use std::ops::Range;
+
+const MOST_TOKENS: u64 = 70;
+
+fn spec() -> impl Strategy<Value = Spec> {
+    let groups = select(&["attn", "attn", "attn", "local", "compressed", "state"][..]);
+    let dtypes = select(&[Dtype::Fp8E4m3, Dtype::Bf16, Dtype::Fp32][..]);
+    (groups, dtypes, any::<bool>(), select(&[0, 1, 2, 3, 4, 6, 12][..]), select(&[1, 3, 4, 6, 12][..]), 0..4).prop_map(
+        |(group, dtype, kv, heads, dim, opaque)| Spec {
+            group,
+            dtype,
+            kv,
+            window: (group == "local").then_some(11),
+            tokens_per_row: if group == "compressed" { 4 } else { 1 },
+            opaque: opaque == 0,
+            ..gqa(1, heads, dim).remove(0)
+        },
+    )
+}
+
+/// Any order of the axes, any of them split in two or turned round.
+fn axes() -> impl Strategy<Value = String> {
+    let order = Just(vec!["block", "token", "kv", "head", "dim"]).prop_shuffle();
+    (order, prop::collection::vec((0..8u64, 0..6usize, 0..8), 5)).prop_map(|(order, changes)| {
+        let mut words: Vec<String> = order.iter().map(|role| role.to_string()).collect();
+        for (role, (size, place, backwards)) in order.into_iter().zip(changes) {
+            if (2..=4).contains(&size) {
+                words.insert(place, format!("{}{role}:{size}", if backwards == 0 { "-" } else { "" }));
+            } else if backwards == 0 {
+                *words.iter_mut().find(|word| *word == role).unwrap() = format!("-{role}");
+            }
+        }
+        words.join(" ")
+    })
+}
+
+fn shape() -> impl Strategy<Value = Shape> {
+    (1..=4u64, 1..=3u64, 1..=5u64, select(&[1, 2, 3, 4, 6, 8, 12, 20][..]), axes(), any::<[bool; 2]>(), 0..3u64)
+        .prop_map(|(ranks, dcp, step, block, axes, [split_kv, staged], pad)| {
+            let (stages, blocks) =
+                (if staged { vec![1] } else { vec![] }, (MOST_TOKENS + 15).div_ceil(block).next_multiple_of(4));
+            Shape { stages, dcp, step, block, blocks, axes, split_kv, pad, ..tp(ranks) }
+        })
+}
+
+/// Each of `dcp` copies of the sharded model holds its own tokens.
+fn layouts(model: &[Spec], shape: &Shape) -> Vec<Arc<Layout>> {
+    let with_share = |layout: &Layout, rank: u64| {
+        let mut document: serde_json::Value = serde_json::from_str(&layout.to_json()).unwrap();
+        for group in document["groups"].as_array_mut().unwrap().iter_mut().filter(|group| group["kind"] == "paged") {
+            group["interleave"]["rank"] = rank.into();
+        }
+        Arc::new(Layout::from_json(&document.to_string()).unwrap())
+    };
+    shape.layouts(model).iter().flat_map(|layout| (0..shape.dcp).map(|rank| with_share(layout, rank))).collect()
+}
+
+struct Rank {
+    memory: Memory,
+    tables: Tables,
+}
+
+impl Rank {
+    fn new(layout: &Layout, shape: &Shape, tokens: u64, seed: (&str, usize)) -> Self {
+        Self {
+            memory: oracle::noise(layout, seed),
+            tables: Allocator::new(layout, shape.blocks, seed).take(layout, tokens),
+        }
+    }
+
+    fn shared_tables(&self) -> Vec<Option<Table>> {
+        self.tables.iter().map(|table| Some(table[..].into())).collect()
+    }
+}
+
+/// Every byte of a view, fetched in chunks that cut runs anywhere.
+fn bytes(view: &View, chunk: u64) -> impl Iterator<Item = (usize, usize)> {
+    let chunks = (0..view.bytes()).step_by(chunk as usize).map(move |start| start..view.bytes().min(start + chunk));
+    chunks.flat_map(|range| view.lines(range)).flat_map(|line| {
+        let starts = (0..line.count as i64).map(move |index| (line.offset + index * line.stride) as usize);
+        starts.flat_map(move |start| (start..start + line.run as usize).map(move |offset| (line.tensor, offset)))
+    })
+}
+
+fn check_transfer(model: &[Spec], shapes: [&Shape; 2], tokens: Range<u64>, ready: u64, chunk: u64, zero_rest: bool) {
+    let [prefill, decode] = shapes.map(|shape| layouts(model, shape));
+    let plan = Plan::shared(prefill.clone(), decode.clone()).unwrap();
+    let mut senders: Vec<_> = prefill
+        .iter()
+        .enumerate()
+        .map(|(rank, layout)| Rank::new(layout, shapes[0], tokens.end, ("p", rank)))
+        .collect();
+    for (rank, decode_layout) in decode.iter().enumerate() {
+        let mut receiver = Rank::new(decode_layout, shapes[1], tokens.end, ("d", rank));
+        let (mut expected, tables) = (receiver.memory.clone(), receiver.shared_tables());
+        let wanted = vec![Some(tokens.clone()); decode_layout.groups().len()];
+        let mut written = std::collections::HashSet::new();
+        let mut write = |memory: &mut Memory, (tensor, offset): (usize, usize), value| {
+            assert!(written.insert((tensor, offset)), "a byte is written twice");
+            memory[tensor][offset] = value;
+        };
+        if zero_rest {
+            let rest = plan.rest(rank, |_| true).unwrap().view(&wanted, &tables).unwrap();
+            bytes(&rest, chunk).for_each(|place| write(&mut receiver.memory, place, 0));
+            oracle::store(
+                decode_layout,
+                &mut expected,
+                Content::Zeros,
+                &receiver.tables,
+                &(tokens.start..40 * MOST_TOKENS),
+            );
+        }
+        for from in plan.senders(rank) {
+            let (layout, sender, route) = (&prefill[from], &mut senders[from], plan.route(from, rank).unwrap());
+            route.check(&vec![Some(0..tokens.end); layout.groups().len()], &wanted).unwrap();
+            let early =
+                (0..layout.tensors().len()).map(|tensor| if layout.group_of(tensor).streams() { ready } else { 0 });
+            let rounds = [Progress::default(), Progress::new(&early.collect::<Vec<_>>()), Progress::whole()];
+            sender.memory = oracle::noise(layout, "stale");
+            for (round, computed) in rounds.windows(2).zip([ready, tokens.end]) {
+                oracle::store(layout, &mut sender.memory, Content::Of("r"), &sender.tables, &(0..computed));
+                let view = |side, tables: &[_]| route.view(side, &wanted, [&round[0], &round[1]], tables).unwrap();
+                let (source, target) = (view(Side::Sender, &sender.shared_tables()), view(Side::Receiver, &tables));
+                assert_eq!(source.bytes(), target.bytes());
+                for ((tensor, offset), place) in bytes(&source, chunk).zip(bytes(&target, chunk + 5)) {
+                    write(&mut receiver.memory, place, sender.memory[tensor][offset]);
+                }
+            }
+        }
+        oracle::store(decode_layout, &mut expected, Content::Of("r"), &receiver.tables, &tokens);
+        assert_eq!(oracle::differences(decode_layout, &receiver.memory, &expected), [""; 0], "decode rank {rank}");
+    }
+    assert!((0..prefill.len()).all(|rank| !plan.ack_set(rank).is_empty()), "a prefill rank waits for nobody");
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn every_wanted_element_arrives_once_and_no_other_byte_changes(
+        mut model in prop::collection::vec(spec(), 1..4),
+        prefill in shape(),
+        mut decode in shape(),
+        mut ends in any::<[u8; 3]>().prop_map(|ends| ends.map(|end| u64::from(end) % MOST_TOKENS)),
+        chunk in 1..300u64,
+        (zero_rest, allow_opaque) in any::<(bool, bool)>(),
+    ) {
+        for (layer, spec) in model.iter_mut().enumerate() {
+            (spec.name, spec.layer) = (format!("layers.{layer}"), layer as u64);
+            // The reference has no rule for zeroing a page that a range starts in.
+            spec.opaque &= allow_opaque && !zero_rest;
+        }
+        if model.iter().any(|spec| spec.opaque) {
+            decode = Shape { dcp: prefill.dcp, step: prefill.step, block: prefill.block, blocks: prefill.blocks, ..decode };
+        }
+        ends[..2].sort_unstable();
+        check_transfer(&model, [&prefill, &decode], ends[0]..ends[1], ends[2].min(ends[1]), chunk, zero_rest);
+    }
+}
+
+fn whole_view(model: &[Spec], shapes: [Shape; 2], tokens: u64, table: Vec<i64>) -> View {
+    let [prefill, decode] = shapes.map(|shape| shape.layouts(model));
+    let route = Plan::new(&prefill, &decode).unwrap().route(0, 0).unwrap();
+    route
+        .view(Side::Sender, &vec![Some(0..tokens)], [&Progress::default(), &Progress::whole()], &[Some(table.into())])
+        .unwrap()
+}
+
+#[test]
+fn a_request_costs_its_blocks_and_not_its_rows() {
+    let prefill = Shape { block: 1536, blocks: 100, ..tp(1) };
+    let decode = Shape { dcp: 8, block: 1536, ..tp(8) };
+    let view = whole_view(&oracle::mla(24), [prefill, decode], 131_072, (0..86).collect());
+    assert_eq!(view.bytes(), 24 * 16_384 * 576);
+    assert_eq!(view.grids(0..view.bytes()).map(|(grid, _)| grid.spans.len()).sum::<usize>(), 86);
+}
+
+#[test]
+fn a_table_from_a_peer_cannot_reach_outside_its_pool() {
+    let layouts = tp(1).layouts(&gqa(1, 2, 8));
+    let route = Plan::new(&layouts, &layouts).unwrap().route(0, 0).unwrap();
+    for table in [vec![0], vec![0, 48], vec![0, -1], vec![0, i64::MAX]] {
+        let round = [&Progress::default(), &Progress::whole()];
+        assert!(route.view(Side::Sender, &vec![Some(0..17)], round, &[Some(table.into())]).is_err());
+    }
+}
+
+#[test]
+fn zero_rest_spares_null_blocks_and_a_page_that_holds_a_prefix_hit() {
+    let mut layout = Layout::new();
+    layout.paged_group("attn", crate::Paged { null_block: Some(0), ..crate::Paged::new(16) }).unwrap();
+    let shape = [(crate::Role::Block, 8), (crate::Role::Dim, 100)];
+    layout
+        .tensor(crate::Tensor { optional: true, ..crate::Tensor::dense("draft", "attn", Dtype::Uint8, &shape) })
+        .unwrap();
+    let rest = Plan::new(&[Layout::new()], &[layout]).unwrap().rest(0, |_| true).unwrap();
+    let view = rest.view(&vec![Some(20..40)], &[Some([1, 2, 3, 0, 5].into())]).unwrap();
+    let zeroed: Vec<_> = bytes(&view, 1000).map(|(_, offset)| offset).collect();
+    assert_eq!(zeroed, (300..400).chain(500..600).collect::<Vec<_>>());
+}

@@ -1,0 +1,271 @@
+//! Ranks of made-up models, and what each of their bytes must be, worked out an element at a time.
+//! It shares no arithmetic with the planner.
+#![allow(dead_code, reason = "each test target uses a part")]
+
+use kvferry::{Axis, Dtype, Interleave, Kv, Layout, Paged, Role, State, Tensor};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
+
+/// One logical tensor. `heads` is 0 where it has no such axis, and the group "state" is a state group.
+#[derive(Clone, Debug)]
+pub struct Spec {
+    pub name: String,
+    pub layer: u64,
+    pub group: &'static str,
+    pub dtype: Dtype,
+    pub kv: bool,
+    pub heads: u64,
+    pub dim: u64,
+    pub window: Option<u64>,
+    pub tokens_per_row: u64,
+    pub opaque: bool,
+    pub optional: bool,
+}
+
+pub fn gqa(layers: u64, heads: u64, dim: u64) -> Vec<Spec> {
+    let layer = |layer| Spec {
+        name: format!("layers.{layer}"),
+        layer,
+        group: "attn",
+        dtype: Dtype::Bf16,
+        kv: true,
+        heads,
+        dim,
+        window: None,
+        tokens_per_row: 1,
+        opaque: false,
+        optional: false,
+    };
+    (0..layers).map(layer).collect()
+}
+
+pub fn mla(layers: u64) -> Vec<Spec> {
+    gqa(layers, 0, 576).into_iter().map(|spec| Spec { kv: false, dtype: Dtype::Fp8E4m3, ..spec }).collect()
+}
+
+pub fn state(name: &str, heads: u64, dim: u64) -> Spec {
+    Spec { name: name.into(), group: "state", kv: false, ..gqa(1, heads, dim).remove(0) }
+}
+
+/// How one engine shards and stores a model. In `axes`, `dim:8` fixes the size of a repeated role, and a leading `-`
+/// turns an axis round.
+#[derive(Clone, Debug)]
+pub struct Shape {
+    pub tp: u64,
+    /// The first layer of each pipeline stage after the first.
+    pub stages: Vec<u64>,
+    pub dcp: u64,
+    pub step: u64,
+    pub block: u64,
+    pub blocks: u64,
+    pub axes: String,
+    pub split_kv: bool,
+    /// Unused elements after each index of the outermost axis.
+    pub pad: u64,
+}
+
+pub fn tp(tp: u64) -> Shape {
+    let axes = "kv block token head dim".into();
+    Shape { tp, stages: Vec::new(), dcp: 1, step: 1, block: 16, blocks: 48, axes, split_kv: false, pad: 0 }
+}
+
+impl Shape {
+    pub fn layouts(&self, model: &[Spec]) -> Vec<Layout> {
+        (0..self.tp * (self.stages.len() as u64 + 1)).map(|rank| self.layout(model, rank)).collect()
+    }
+
+    fn layout(&self, model: &[Spec], rank: u64) -> Layout {
+        let (stage, rank, mut layout) = (rank / self.tp, rank % self.tp, Layout::new());
+        let on_stage = |spec: &&Spec| self.stages.iter().filter(|&&first| first <= spec.layer).count() as u64 == stage;
+        for spec in model.iter().filter(on_stage) {
+            if !layout.groups().iter().any(|group| group.name == spec.group) {
+                self.declare_group(&mut layout, spec, rank);
+            }
+            let halves = if spec.kv && self.split_kv { vec![Some(Kv::K), Some(Kv::V)] } else { vec![None] };
+            halves.into_iter().for_each(|half| layout.tensor(self.tensor(spec, rank, half)).unwrap());
+        }
+        layout
+    }
+
+    fn declare_group(&self, layout: &mut Layout, spec: &Spec, rank: u64) {
+        if spec.group == "state" {
+            return layout.state_group("state", State::default()).unwrap();
+        }
+        let mut paged = Paged::new(self.block * spec.tokens_per_row);
+        (paged.window, paged.tokens_per_row) = (spec.window, spec.tokens_per_row);
+        paged.interleave =
+            Some(Interleave { rank: rank % self.dcp, world: self.dcp, step: self.step * spec.tokens_per_row });
+        layout.paged_group(spec.group, paged).unwrap();
+    }
+
+    fn tensor(&self, spec: &Spec, rank: u64, half: Option<Kv>) -> Tensor {
+        let first = rank * spec.heads / self.tp;
+        let heads = first..(first + 1).max((rank + 1) * spec.heads / self.tp);
+        let whole = |role| match role {
+            Role::Block => self.blocks,
+            Role::Token if spec.group != "state" && !spec.opaque => self.block,
+            Role::Kv if spec.kv && half.is_none() => 2,
+            Role::Head if spec.heads > 0 => heads.end - heads.start,
+            Role::Dim => spec.dim,
+            _ => 0,
+        };
+        let words = self.axes.split(' ').map(|word| {
+            let (role, size) =
+                word.trim_start_matches('-').split_once(':').unwrap_or((word.trim_start_matches('-'), "0"));
+            (role.parse::<Role>().unwrap(), size.parse::<u64>().unwrap(), word.starts_with('-'))
+        });
+        // A fixed size that does not divide the role is cut down to one that does.
+        let words: Vec<_> = words.filter(|word| whole(word.0) > 0).collect();
+        let fixed =
+            |role| words.iter().find(|word| word.0 == role && word.1 > 0).map_or(1, |word| gcd(word.1, whole(role)));
+        let (mut axes, mut stride) = (Vec::new(), spec.dtype.bytes());
+        for (position, &(role, size, backwards)) in words.iter().enumerate().rev() {
+            let size = if size > 0 { fixed(role) } else { whole(role) / fixed(role) };
+            stride += if position == 0 { self.pad * spec.dtype.bytes() } else { 0 };
+            axes.insert(0, Axis { role, size, stride: if backwards { -(stride as i64) } else { stride as i64 } });
+            stride *= size;
+        }
+        let mut tensor = Tensor::new(&spec.name, spec.group, spec.dtype, axes);
+        (tensor.kv, tensor.optional) = (half, spec.optional);
+        if spec.heads > 0 {
+            (tensor.heads, tensor.total_heads) = (Some(heads), Some(spec.heads));
+        }
+        tensor
+    }
+}
+
+fn gcd(a: u64, b: u64) -> u64 {
+    if b == 0 { a } else { gcd(b, a % b) }
+}
+
+pub fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+fn mix(seed: u64, index: u64) -> u64 {
+    let value = (seed ^ index).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (value ^ value >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 16
+}
+
+/// The bytes of each tensor of one rank.
+pub type Memory = Vec<Vec<u8>>;
+
+pub fn noise(layout: &Layout, seed: impl Hash) -> Memory {
+    let seed = hash(seed);
+    let tensors = layout.tensors().iter();
+    tensors.map(|tensor| (0..tensor.span()).map(|index| mix(seed, index) as u8).collect()).collect()
+}
+
+fn size(tensor: &Tensor, role: Role) -> u64 {
+    tensor.axes.iter().filter(|axis| axis.role == role).map(|axis| axis.size).product()
+}
+
+fn offset(tensor: &Tensor, role: Role, mut index: u64) -> u64 {
+    let mut offset = 0;
+    for axis in tensor.axes.iter().rev().filter(|axis| axis.role == role) {
+        let digit = index % axis.size;
+        offset += axis.stride.unsigned_abs() * if axis.stride < 0 { axis.size - 1 - digit } else { digit };
+        index /= axis.size;
+    }
+    offset
+}
+
+/// For each row, page or state of `tokens` that the rank holds: its logical number, its table entry and its row there.
+fn places(layout: &Layout, tensor: &Tensor, tokens: &Range<u64>, windowed: bool) -> Vec<(u64, usize, u64)> {
+    let group = layout.groups().iter().find(|group| group.name == tensor.group).unwrap();
+    let Some(paged) = group.paged() else { return vec![(0, 0, 0)] };
+    let Interleave { rank, world, step } = paged.interleave.unwrap_or(Interleave { rank: 0, world: 1, step: 1 });
+    let in_window = |token: &u64| !windowed || paged.window.is_none_or(|window| token + window >= tokens.end);
+    let owned = tokens.clone().filter(in_window).filter(|token| token / step % world == rank);
+    let opaque = tensor.axes.iter().all(|axis| axis.role != Role::Token);
+    let places = owned.filter(|token| (token + 1) % paged.tokens_per_row == 0).map(|token| {
+        let local = token / (step * world) * step + token % step;
+        let entry = local / paged.block_tokens;
+        match opaque {
+            true => (entry * world + rank, entry as usize, 0),
+            false => (token, entry as usize, local % paged.block_tokens / paged.tokens_per_row),
+        }
+    });
+    let mut places: Vec<_> = places.collect();
+    places.dedup();
+    places
+}
+
+/// Tables by the layout's groups.
+pub type Tables = Vec<Vec<i64>>;
+
+/// What [`store`] writes.
+#[derive(Clone, Copy)]
+pub enum Content<'a> {
+    /// The request of this name, in the window, and in all tensors but the optional ones.
+    Of(&'a str),
+    /// Zeros, as far as the tables reach.
+    Zeros,
+}
+
+pub fn store(layout: &Layout, memory: &mut Memory, content: Content<'_>, tables: &Tables, tokens: &Range<u64>) {
+    for (tensor, bytes) in layout.tensors().iter().zip(memory) {
+        let table = &tables[layout.groups().iter().position(|group| group.name == tensor.group).unwrap()];
+        let name = if let Content::Of(name) = content { Some(name) } else { None };
+        if tensor.optional && name.is_some() {
+            continue;
+        }
+        let dims: Vec<_> = (0..size(tensor, Role::Dim)).map(|dim| offset(tensor, Role::Dim, dim)).collect();
+        for (number, entry, row) in places(layout, tensor, tokens, name.is_some()) {
+            let Some(&block) = table.get(entry) else { continue };
+            let start = offset(tensor, Role::Block, block as u64) + offset(tensor, Role::Token, row);
+            for (kv, head) in
+                (0..size(tensor, Role::Kv)).flat_map(|kv| (0..size(tensor, Role::Head)).map(move |head| (kv, head)))
+            {
+                let is_v = kv == 1 || tensor.kv == Some(Kv::V);
+                let seed = hash((
+                    name,
+                    &tensor.name,
+                    number,
+                    is_v,
+                    head + tensor.heads.as_ref().map_or(0, |heads| heads.start),
+                ));
+                let cell = start + offset(tensor, Role::Kv, kv) + offset(tensor, Role::Head, head);
+                for (dim, within) in dims.iter().enumerate() {
+                    let (value, width) = (name.map_or(0, |_| mix(seed, dim as u64)), tensor.dtype.bytes() as usize);
+                    bytes[(cell + within) as usize..][..width].copy_from_slice(&value.to_le_bytes()[..width]);
+                }
+            }
+        }
+    }
+}
+
+/// Hands out a rank's blocks in shuffled order.
+pub struct Allocator(Vec<Vec<i64>>);
+
+impl Allocator {
+    pub fn new(layout: &Layout, blocks: u64, seed: impl Hash) -> Self {
+        let shuffled = |group: usize| {
+            let mut ids: Vec<_> = (0..blocks as i64).collect();
+            ids.sort_by_cached_key(|id| hash((&seed, group, id)));
+            ids
+        };
+        Self((0..layout.groups().len()).map(shuffled).collect())
+    }
+
+    pub fn take(&mut self, layout: &Layout, tokens: u64) -> Tables {
+        let tables = layout.groups().iter().zip(&mut self.0).map(|(group, free)| {
+            let count = group.paged().map_or(1, |paged| {
+                let (world, step) = paged.interleave.map_or((1, 1), |share| (share.world, share.step));
+                (tokens.div_ceil(world * step) * step).div_ceil(paged.block_tokens)
+            });
+            free.split_off(free.len() - count as usize)
+        });
+        tables.collect()
+    }
+}
+
+/// Where two copies of a rank's memory differ.
+pub fn differences(layout: &Layout, actual: &Memory, expected: &Memory) -> Vec<String> {
+    let tensors =
+        layout.tensors().iter().zip(actual.iter().zip(expected)).filter(|(_, (actual, expected))| actual != expected);
+    let count = |actual: &[u8], expected: &[u8]| actual.iter().zip(expected).filter(|(a, b)| a != b).count();
+    tensors.map(|(tensor, (actual, expected))| format!("{}: {} bytes", tensor.name, count(actual, expected))).collect()
+}
