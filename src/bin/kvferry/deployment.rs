@@ -1,0 +1,94 @@
+//! Turns the flags that every subcommand shares into the layouts of a prefill and a decode.
+
+use crate::model::{self, Model, Shape};
+use crate::text;
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+use kvferry::{Description, Layout, Plan};
+use std::path::{Path, PathBuf};
+
+pub fn model_help() -> String {
+    format!("A preset file, or one of: {}", model::preset_names())
+}
+
+#[derive(clap::Args)]
+pub struct Flags {
+    #[arg(long, help = model_help())]
+    model: Option<String>,
+    /// The prefill's shape, from tp= pp= dcp= interleave= block= dtype= axes= conv=; or its layout files, one a rank;
+    /// or their directory
+    #[arg(long, value_name = "SHAPE", num_args = 1.., default_value = "tp=1")]
+    prefill: Vec<String>,
+    /// The decode's, likewise
+    #[arg(long, value_name = "SHAPE", num_args = 1.., default_value = "tp=1")]
+    decode: Vec<String>,
+}
+
+/// Two deployments that map onto each other.
+pub struct Pair {
+    pub prefill: Vec<Layout>,
+    pub decode: Vec<Layout>,
+    pub plan: Description,
+}
+
+impl Pair {
+    pub fn load(args: &Flags) -> Result<Self> {
+        let model = args.model.as_deref().map(Model::load).transpose()?;
+        let side = |flag, words: &[String]| {
+            layouts(model.as_ref(), words).with_context(|| format!("--{flag} {}", words.join(" ")))
+        };
+        Self::new(side("prefill", &args.prefill)?, side("decode", &args.decode)?)
+    }
+
+    pub fn new(prefill: Vec<Layout>, decode: Vec<Layout>) -> Result<Self> {
+        Ok(Self { plan: Plan::new(&prefill, &decode)?.describe()?, prefill, decode })
+    }
+
+    pub fn model(&self) -> Option<&str> {
+        self.decode[0].model()
+    }
+
+    /// The model, and each side's ranks and block sizes.
+    pub fn title(&self) -> String {
+        let [prefill, decode] = [&self.prefill, &self.decode].map(|side| {
+            let groups = side.iter().flat_map(Layout::groups).filter_map(|group| group.paged());
+            let blocks = groups.map(|paged| format!(", block {}", paged.block_tokens)).unique().join("");
+            text::counted(side.len(), "rank") + &blocks
+        });
+        format!("{}: prefill ({prefill}) to decode ({decode})", self.model().unwrap_or("unnamed model"))
+    }
+}
+
+fn layouts(model: Option<&Model>, words: &[String]) -> Result<Vec<Layout>> {
+    if words.iter().any(|word| word.contains('=') && !Path::new(word).exists()) {
+        let model = model.with_context(|| format!("a shape needs --model; give one of: {}", model::preset_names()))?;
+        return model::shard(model, &words.join(" ").parse::<Shape>()?);
+    }
+    let files: Vec<_> = words.iter().map(|word| files(word)).flatten_ok().try_collect()?;
+    files.iter().map(|file| read_layout(file, model)).collect()
+}
+
+fn files(word: &str) -> Result<Vec<PathBuf>> {
+    let path = Path::new(word);
+    ensure!(path.exists(), "{word:?} is neither a shape, like tp=8, nor a layout file or directory");
+    let files = if path.is_dir() { json_files(path)? } else { vec![path.into()] };
+    ensure!(!files.is_empty(), "the directory {word} has no .json file; it needs one for each rank");
+    Ok(files)
+}
+
+/// The JSON files of a directory, with `rank-2` before `rank-10`.
+pub fn json_files(directory: &Path) -> Result<Vec<PathBuf>> {
+    let paths = directory.read_dir().and_then(|entries| entries.map_ok(|entry| entry.path()).try_collect());
+    let mut files: Vec<_> = paths.with_context(|| format!("cannot list {}", directory.display()))?;
+    files.retain(|file: &PathBuf| file.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json")));
+    files.sort_by_cached_key(|file| (file.as_os_str().len(), file.clone()));
+    Ok(files)
+}
+
+fn read_layout(file: &Path, model: Option<&Model>) -> Result<Layout> {
+    let layout = Layout::from_json(&text::read(file)?).with_context(|| file.display().to_string())?;
+    if let Some((Model { name, .. }, theirs)) = model.zip(layout.model()) {
+        ensure!(name == theirs, "{} is for model {theirs:?}, but --model is {name:?}", file.display());
+    }
+    Ok(layout)
+}

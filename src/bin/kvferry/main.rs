@@ -1,0 +1,34 @@
+//! The `kvferry` command. It uses only the library's public interface.
+
+mod deployment;
+mod layouts;
+mod model;
+mod plan;
+mod text;
+
+use clap::Parser;
+use std::process::ExitCode;
+
+/// Moves a request's KV cache between differently sharded inference engines
+#[derive(Parser)]
+#[command(name = "kvferry", version)]
+enum Command {
+    /// Show who sends which heads, layers and tokens to whom, or why two deployments cannot be mapped
+    Plan(plan::Args),
+    /// Write the layouts of a shape as files, one for each rank
+    Layouts(layouts::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Plan(args) => plan::run(&args),
+        Command::Layouts(args) => layouts::run(&args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            text::note(format!("error: {error:#}").trim_end());
+            ExitCode::FAILURE
+        }
+    }
+}

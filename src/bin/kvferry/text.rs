@@ -1,0 +1,43 @@
+//! Text on its way in from files and out to the user.
+
+use anyhow::{Context, Result, ensure};
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::path::Path;
+
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+/// Reads a UTF-8 file, without its byte order mark.
+pub fn read(path: &Path) -> Result<String> {
+    let (name, mut bytes) = (path.display(), Vec::new());
+    let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    let length = read.with_context(|| format!("cannot read {name}"))?;
+    ensure!(length as u64 <= MAX_FILE_BYTES, "{name} is over {MAX_FILE_BYTES} bytes, so it is no preset or layout");
+    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.with_context(|| format!("{name} is not UTF-8 text; save it as UTF-8"))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
+/// Prints a result. A reader that has left, like `head`, is no error.
+pub fn print(text: impl Display) -> Result<()> {
+    match writeln!(io::stdout().lock(), "{text}") {
+        Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write the output"),
+    }
+}
+
+/// Prints to standard error, if anyone listens.
+pub fn note(text: impl Display) {
+    let _ = writeln!(io::stderr().lock(), "{text}");
+}
+
+/// `1 rank`, or `2 ranks`.
+pub fn counted(count: impl TryInto<u64> + Display + Copy, noun: &str) -> String {
+    format!("{count} {noun}{}", if count.try_into().is_ok_and(|count| count == 1) { "" } else { "s" })
+}
+
+/// A size in binary units, like `576 B`, `32 KiB` or `1.12 MiB`.
+pub fn size(bytes: u64) -> String {
+    indicatif::HumanBytes(bytes).to_string().replace(".00 ", " ")
+}

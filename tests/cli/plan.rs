@@ -1,0 +1,95 @@
+//! `kvferry plan`, shapes and layout files.
+
+use crate::{assert_refused, command, json, text};
+use serde_json::json;
+
+/// The lines of a plan's table, with single spaces.
+fn lines(flags: &str) -> Vec<String> {
+    let table = text(&format!("plan {flags}"));
+    table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
+}
+
+#[test]
+fn the_table_shows_layers_heads_pieces_paths_and_ack_sets() {
+    let lines = lines("--model minimax-m3 --prefill tp=8 --decode tp=4");
+    for line in [
+        "model.layers.*.self_attn.attn 0 0 0 of 4 all 64 KiB direct direct",
+        "60 layers: 0-59 2 1 1 of 4 all",
+        "57 layers: 3-59 2 1 all all",
+        "6-7 3",
+    ] {
+        assert!(lines.contains(&line.into()), "{line:?} is not in {lines:#?}");
+    }
+}
+
+#[test]
+fn a_large_plan_fits_on_a_screen() {
+    let lines = lines("--model kimi-k3 --prefill tp=8,pp=2 --decode tp=16");
+    assert!(lines.len() < 60 && lines.contains(&"15 15 90-95 of 96 state".into()), "{lines:#?}");
+}
+
+#[test]
+fn json_has_every_flow_and_ack_set() {
+    let plan = json("plan --model kimi-k2.5 --prefill tp=4,dtype=fp8 --decode tp=8,dcp=8,dtype=fp8");
+    assert_eq!(plan["ack_sets"], json!([[0, 4], [1, 5], [2, 6], [3, 7]]));
+    let flow = &plan["flows"][5];
+    assert_eq!(flow["decode_interleave"], json!({"rank": 5, "world": 8, "step": 1}));
+    assert_eq!(flow["piece_bytes"], 576);
+    assert_eq!(flow["paths"], json!({"loopback_shared": "mapped", "loopback": "packed", "tcp": "packed"}));
+}
+
+#[test]
+fn a_shape_is_read_as_people_type_it() {
+    let plan = |shape: &str| json(&format!("plan --model llama-3.1-8b --prefill {shape}"));
+    let expected = plan("tp=2,axes=block.head.token.kv.dim,block=32");
+    for shape in ["TP=2 Axes=HND block=32", "tp = 2, axes=block head token kv dim, block=32 dtype=BFloat16"] {
+        assert_eq!(plan(shape), expected, "{shape}");
+    }
+    assert_ne!(plan("tp=2,block=32"), expected);
+}
+
+#[test]
+fn impossible_shapes_and_unmappable_pairs_are_refused() {
+    for (flags, reason) in [
+        ("llama-4", "one of: deepseek-v3,"),
+        ("llama-3.1-8b --prefill tp=3", "tp=3 must divide the 32 query heads"),
+        ("llama-3.1-8b --prefill tp=0", "from 1 to 1024"),
+        ("llama-3.1-8b --prefill tp=2,tp=4", "given twice"),
+        ("llama-3.1-8b --prefill ep=2", "unknown setting \"ep\""),
+        ("llama-3.1-8b --prefill pp=33", "32 layers"),
+        ("llama-3.1-8b --prefill tp8", "neither a shape"),
+        ("llama-3.1-8b --decode axes=block.token.dim", "must place kv and head"),
+        ("llama-3.1-8b --decode tp=8,dcp=2", "use tp=16"),
+        ("llama-3.1-8b --decode dtype=fp8", "dtype is bf16 on the prefill and fp8_e4m3 on the decode"),
+        ("kimi-k2.5 --decode tp=4,dcp=8", "dcp=8 must divide tp=4"),
+        ("kimi-k2.5 --decode tp=4,dcp=4,interleave=48", "must divide the block of 64"),
+        ("gpt-oss-120b --decode tp=16,dcp=2", "sliding-window"),
+        ("nemotron-3-nano-30b-a3b --decode tp=16", "the 8 heads or groups"),
+        ("deepseek-v3.2 --decode block=32", "opaque pages move whole"),
+    ] {
+        assert_refused(&format!("plan --model {flags}"), reason);
+    }
+    assert_refused("plan --prefill tp=8", "needs --model");
+}
+
+#[test]
+fn layout_files_give_the_plan_of_their_shape() {
+    let out = tempfile::tempdir().unwrap();
+    let out = out.path().display();
+    let write = format!("layouts --model llama-3.1-8b --shape tp=4,pp=3 --out {out}");
+    text(&write);
+    let plan = |prefill: &str| json(&format!("plan --model llama-3.1-8b --prefill {prefill} --decode tp=2"));
+    assert_eq!(plan(&out.to_string()), plan("tp=4,pp=3"));
+
+    assert_refused(&format!("plan --prefill {out}/rank-00.json --decode {out}/rank-01.json"), "no prefill rank holds");
+    assert_refused(&format!("plan --model kimi-k3 --prefill {out}"), "is for model \"llama-3.1-8b\"");
+    assert_refused(&write, "rank-00.json exists");
+}
+
+#[test]
+fn a_closed_pipe_is_no_error() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let output = command("plan --model kimi-k3").stdout(writer).output().unwrap();
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+}
