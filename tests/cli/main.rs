@@ -1,5 +1,6 @@
 //! The `kvferry` command, run as a user runs it.
 
+mod bench;
 mod plan;
 mod presets;
 

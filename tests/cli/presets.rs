@@ -115,3 +115,11 @@ fn a_wrong_preset_file_is_refused() {
         assert_refused(&format!("plan --model {}", file.path().display()), reason);
     }
 }
+
+#[test]
+fn the_documented_preset_file_has_every_kind_of_cache() {
+    let (_, example) = include_str!("../../docs/command.md").split_once("```toml").unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, example.split_once("```").unwrap().0).unwrap();
+    assert_eq!(layouts(file.path().to_str().unwrap(), "tp=2")[0].tensors().len(), 4 + 2 + 2 + 6 * 3);
+}

@@ -34,13 +34,8 @@ pub struct Pair {
 impl Pair {
     pub fn load(args: &Flags) -> Result<Self> {
         let model = args.model.as_deref().map(Model::load).transpose()?;
-        let side = |flag, words: &[String]| {
-            layouts(model.as_ref(), words).with_context(|| format!("--{flag} {}", words.join(" ")))
-        };
-        Self::new(side("prefill", &args.prefill)?, side("decode", &args.decode)?)
-    }
-
-    pub fn new(prefill: Vec<Layout>, decode: Vec<Layout>) -> Result<Self> {
+        let prefill = layouts(model.as_ref(), &args.prefill).context("--prefill")?;
+        let decode = layouts(model.as_ref(), &args.decode).context("--decode")?;
         Ok(Self { plan: Plan::new(&prefill, &decode)?.describe()?, prefill, decode })
     }
 

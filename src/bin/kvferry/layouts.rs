@@ -21,8 +21,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let (model, shape, out) = (Model::load(&args.model)?, args.shape.join(" "), &args.out);
-    let layouts = shape.parse().and_then(|shape| model::shard(&model, &shape));
-    let layouts = layouts.with_context(|| format!("--shape {shape}"))?;
+    let layouts = shape.parse().and_then(|shape| model::shard(&model, &shape)).context("--shape")?;
     fs::create_dir_all(out).with_context(|| format!("cannot create the directory {}", out.display()))?;
     if let Some(file) = json_files(out)?.first() {
         bail!("{} exists, and would be read as a rank; give a directory without JSON files", file.display());

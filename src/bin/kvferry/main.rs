@@ -1,5 +1,6 @@
 //! The `kvferry` command. It uses only the library's public interface.
 
+mod bench;
 mod deployment;
 mod layouts;
 mod model;
@@ -15,6 +16,8 @@ use std::process::ExitCode;
 enum Command {
     /// Show who sends which heads, layers and tokens to whom, or why two deployments cannot be mapped
     Plan(plan::Args),
+    /// Move requests between two processes, check every byte, and compare the speed with a contiguous copy
+    Bench(Box<bench::Args>),
     /// Write the layouts of a shape as files, one for each rank
     Layouts(layouts::Args),
 }
@@ -22,6 +25,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Plan(args) => plan::run(&args),
+        Command::Bench(args) => bench::run(&args),
         Command::Layouts(args) => layouts::run(&args),
     };
     match outcome {

@@ -165,6 +165,7 @@ impl Model {
     }
 
     fn check(&self) -> Result<()> {
+        ensure!(!self.name.trim().is_empty(), "its name is empty; name the model");
         let caches: Vec<_> = chain!(
             self.gqa.iter().map(|cache| (&cache.name, &cache.layers)),
             self.latent.iter().map(|cache| (&cache.name, &cache.layers)),

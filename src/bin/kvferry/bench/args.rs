@@ -1,0 +1,131 @@
+//! The flags of `kvferry bench`.
+
+use super::pool::Place;
+use crate::deployment;
+use anyhow::{Context, Result, bail};
+use clap::{ValueEnum, value_parser};
+use kvferry::{Config, Mode, Path, Transport};
+use std::path::PathBuf;
+
+const MAX_TOKENS: u64 = 1 << 24;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    pub(super) pair: deployment::Flags,
+    /// The tokens of one request; 8k is 8192
+    #[arg(long, default_value = "2048", value_parser = tokens)]
+    pub(super) tokens: u64,
+    /// The timed requests, rounded up to a multiple of --in-flight [default: 10 times --in-flight]
+    #[arg(long, value_parser = value_parser!(u64).range(1..=1_000_000))]
+    pub(super) requests: Option<u64>,
+    /// The requests that start together
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u64).range(1..=4096))]
+    pub(super) in_flight: u64,
+    /// What carries the bytes, such as loopback or tcp
+    #[arg(long, default_value = "auto")]
+    transport: Transport,
+    /// Who moves them: read (the decode pulls) or write (the prefill pushes)
+    #[arg(long, default_value = "auto")]
+    mode: Mode,
+    /// How they move: mapped, direct or packed
+    #[arg(long, default_value = "auto")]
+    path: Path,
+    /// Where the pools are: cpu, cuda or cuda:N
+    #[arg(long, default_value = "cpu", value_parser = device)]
+    device: Device,
+    /// The kind of host memory for the pools [default: shared]
+    #[arg(long, ignore_case = true)]
+    memory: Option<Memory>,
+    /// The threads that copy, for each rank
+    #[arg(long, default_value_t = Config::default().threads)]
+    threads: usize,
+    /// The TCP streams for each pair of ranks
+    #[arg(long, default_value_t = Config::default().streams)]
+    streams: usize,
+    /// The most staging memory for each pair of ranks, like 32MiB or 1GB
+    #[arg(long, value_name = "SIZE", default_value_t = Config::default().staging_bytes, value_parser = size)]
+    staging: u64,
+    /// The most GPU multiprocessors that a rank's copies take, or 0 for all
+    #[arg(long, default_value_t = Config::default().multiprocessors)]
+    multiprocessors: u32,
+    /// Run only this side; the other runs the same command on another host
+    #[arg(long, ignore_case = true)]
+    pub(super) role: Option<Side>,
+    /// Where the prefill waits for the decode
+    #[arg(long, value_name = "HOST:PORT")]
+    pub(super) listen: Option<String>,
+    /// Where the decode finds the prefill
+    #[arg(long, value_name = "HOST:PORT")]
+    pub(super) peer: Option<String>,
+    /// A file with the secret that both sides share, needed beyond loopback
+    #[arg(long, value_name = "FILE")]
+    pub(super) secret_file: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long)]
+    pub(super) json: bool,
+    /// Be the prefill of the parent process.
+    #[arg(long, hide = true)]
+    pub(super) child: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Side {
+    Prefill,
+    Decode,
+}
+
+#[derive(Clone, Copy)]
+enum Device {
+    Cpu,
+    Cuda(u32),
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Memory {
+    /// From kvferry.alloc, which a peer on this host can map
+    #[value(alias = "alloc")]
+    Shared,
+    /// Private to its process, like a NumPy array
+    Ordinary,
+}
+
+impl Args {
+    pub(super) fn config(&self) -> Config {
+        let mut config = Config::default();
+        (config.transport, config.mode, config.path) = (self.transport, self.mode, self.path);
+        (config.threads, config.streams, config.staging_bytes) = (self.threads, self.streams, self.staging);
+        (config.multiprocessors, config.secret_file) = (self.multiprocessors, self.secret_file.clone());
+        config
+    }
+
+    pub(super) fn place(&self) -> Result<Place> {
+        Ok(match (self.device, self.memory) {
+            (Device::Cpu, None | Some(Memory::Shared)) => Place::Shared,
+            (Device::Cpu, Some(Memory::Ordinary)) => Place::Ordinary,
+            (Device::Cuda(ordinal), None) => Place::Gpu(ordinal),
+            (Device::Cuda(_), Some(_)) => bail!("--memory is for host pools; leave it out with --device cuda"),
+        })
+    }
+}
+
+fn tokens(text: &str) -> Result<u64> {
+    let text = text.trim().replace('_', "");
+    let (digits, unit) = text.strip_suffix(['k', 'K']).map_or((text.as_str(), 1), |digits| (digits, 1024));
+    let tokens = digits.parse::<u64>().ok().map(|count| count.saturating_mul(unit));
+    let tokens = tokens.filter(|tokens| (1..=MAX_TOKENS).contains(tokens));
+    tokens.with_context(|| format!("give a whole number from 1 to {MAX_TOKENS}, like 8192 or 8k"))
+}
+
+fn size(text: &str) -> Result<u64> {
+    parse_size::parse_size(text.trim()).context("write a size like 32MiB or 1GB")
+}
+
+fn device(text: &str) -> Result<Device> {
+    let device = match text.trim().to_ascii_lowercase().as_str() {
+        "cpu" | "host" => Some(Device::Cpu),
+        "cuda" => Some(Device::Cuda(0)),
+        other => other.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Device::Cuda),
+    };
+    device.context("give cpu, cuda, or cuda:N for the GPU with ordinal N")
+}

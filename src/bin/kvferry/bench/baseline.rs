@@ -1,0 +1,92 @@
+//! The plain, contiguous way to move a round's bytes, which a transfer's speed is compared with.
+
+use super::args::Side;
+use super::channel::{Channel, Message};
+use super::job::Job;
+use super::pool::{Memory, Place};
+use crate::text;
+use anyhow::Result;
+use itertools::Itertools;
+use kvferry::Transport;
+use std::sync::Barrier;
+use std::time::{Duration, Instant};
+
+pub enum Baseline {
+    /// Between two buffers of the pools' kind.
+    Copy { from: Memory, to: Memory, threads: usize },
+    /// From the prefill's [`StreamSource`], on one socket.
+    Stream { to: Memory },
+}
+
+impl Baseline {
+    pub fn new(job: &Job, transport: Transport, bytes: u64) -> Result<Self> {
+        if transport != Transport::Loopback {
+            return Ok(Self::Stream { to: resident(job.place.on_host(), bytes)? });
+        }
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = (job.config.threads * job.ranks(Side::Decode).len()).min(cores);
+        Ok(Self::Copy { from: resident(job.place, bytes)?, to: resident(job.place, bytes)?, threads })
+    }
+
+    pub fn name(&self) -> String {
+        match self {
+            Self::Copy { to: Memory::Gpu(_), .. } => "a contiguous device copy".into(),
+            Self::Copy { threads, .. } => format!("a contiguous memcpy on {}", text::counted(*threads, "thread")),
+            Self::Stream { .. } => "a plain socket stream".into(),
+        }
+    }
+
+    pub fn measure(&mut self, channel: &mut Channel) -> Result<Duration> {
+        let start = Instant::now();
+        match self {
+            Self::Copy { from: Memory::Gpu(from), to: Memory::Gpu(to), .. } => to.copy_from(from)?,
+            Self::Copy { from, to, threads } => return from.edit(|from| to.edit(|to| memcpy(from, to, *threads)))?,
+            Self::Stream { to } => to.edit(|to| {
+                channel.send(&Message::Stream { bytes: to.len() as u64 })?;
+                let Message::Streaming = channel.receive()? else { return Err(channel.confused()) };
+                channel.read(to)
+            })??,
+        }
+        Ok(start.elapsed())
+    }
+}
+
+/// The prefill's end of [`Baseline::Stream`].
+#[derive(Default)]
+pub struct StreamSource(Option<(u64, Memory)>);
+
+impl StreamSource {
+    pub fn stream(&mut self, job: &Job, bytes: u64, channel: &mut Channel) -> Result<()> {
+        let (_, memory) = match &mut self.0 {
+            Some(buffer) if buffer.0 == bytes => buffer,
+            other => other.insert((bytes, resident(job.place.on_host(), bytes)?)),
+        };
+        channel.send(&Message::Streaming)?;
+        memory.edit(|bytes| channel.write(bytes))?
+    }
+}
+
+/// Memory that has been written, since reading untouched pages only reads one page of zeroes.
+fn resident(place: Place, bytes: u64) -> Result<Memory> {
+    let mut memory = Memory::new(place, bytes)?;
+    memory.edit(|bytes| bytes.fill(1))?;
+    Ok(memory)
+}
+
+/// The time from the first thread's start to the last one's end, without the time to make the threads.
+fn memcpy(from: &[u8], to: &mut [u8], threads: usize) -> Duration {
+    let share = from.len().div_ceil(threads).next_multiple_of(4096);
+    let barrier = &Barrier::new(from.len().div_ceil(share));
+    let times = std::thread::scope(|scope| {
+        let copiers = from.chunks(share).zip(to.chunks_mut(share)).map(|(from, to)| {
+            scope.spawn(move || {
+                barrier.wait();
+                let start = Instant::now();
+                to.copy_from_slice(from);
+                [start, Instant::now()]
+            })
+        });
+        copiers.collect_vec().into_iter().flat_map(|copier| copier.join().expect("a copy cannot fail")).minmax()
+    });
+    times.into_option().map_or(Duration::ZERO, |(first, last)| last - first)
+}

@@ -1,0 +1,30 @@
+//! The prefill's process, in a run on one host. It has its parent's flags, and the channel as its standard input.
+
+use super::channel::{Channel, socket_pair};
+use anyhow::{Context, Result};
+use rustix::process::{Signal, set_parent_process_death_signal};
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::{Command, Stdio};
+use std::{env, io};
+
+/// Ends the process when dropped.
+pub struct Child(std::process::Child);
+
+pub fn spawn() -> Result<(Child, Channel)> {
+    let [ours, theirs] = socket_pair().context("cannot connect on 127.0.0.1; bring the loopback interface up")?;
+    let mut command = Command::new(env::current_exe().context("cannot find this program, to start the prefill")?);
+    command.args(env::args_os().skip(1)).arg("--child").stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+    Ok((Child(command.spawn().context("cannot start the prefill")?), Channel::new(ours, "prefill")?))
+}
+
+/// The child's channel. From now on it dies with its parent; had that died already, the channel would be closed.
+pub fn parent() -> Result<Channel> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    Channel::new(io::stdin().as_fd().try_clone_to_owned()?.into(), "decode")
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}

@@ -1,0 +1,118 @@
+//! The decode's part: it leads the run, and times and checks each round.
+
+use super::args::Side;
+use super::baseline::Baseline;
+use super::channel::{Channel, Message};
+use super::contents::BLANK;
+use super::geometry::blocks;
+use super::job::Job;
+use super::ranks::{Rank, Ranks};
+use super::summary::{Round, Summary};
+use anyhow::{Context, Result, bail};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use itertools::Itertools;
+use kvferry::{Event, Receive};
+use std::collections::HashMap;
+use std::time::Instant;
+
+pub fn lead(job: &Job, channel: &mut Channel) -> Result<Summary> {
+    channel.agree(job)?;
+    let progress = progress_bar(job.rounds)?;
+    let mut ranks = Ranks::open(job, Side::Decode, channel.local_host()?)?;
+    ranks.all.iter_mut().try_for_each(|rank| rank.pool.edit(|pool| pool.fill(BLANK)))?;
+    let Message::Ready { source } = channel.receive()? else { return Err(channel.confused()) };
+
+    // The first round makes the connections and mappings, and shows which transport the baseline is for.
+    progress.set_message("warming up");
+    let warm_up = transfer(job, &mut ranks, 0, &source, channel)?;
+    let mut fault = verify(job, &mut ranks, 0, warm_up.bytes)?;
+    if warm_up.bytes == 0 {
+        bail!(fault.unwrap_or(format!("{} tokens move no bytes; check --tokens and the layouts", job.tokens)));
+    }
+    let mut baseline = Baseline::new(job, warm_up.report.transport, warm_up.bytes.min(job.round_bytes()))?;
+    baseline.measure(channel)?;
+
+    progress.set_message("measuring");
+    let (mut rounds, mut copies) = (Vec::new(), Vec::new());
+    for number in 1..=job.rounds {
+        let round = transfer(job, &mut ranks, number, &source, channel)?;
+        if fault.is_none() {
+            fault = verify(job, &mut ranks, number, round.bytes)?;
+        }
+        rounds.push(round);
+        copies.push(baseline.measure(channel)?);
+        progress.inc(1);
+    }
+    let summary = Summary::new(job, &rounds, baseline.name(), copies, fault);
+    channel.send(&Message::Done(Box::new(summary.clone())))?;
+    Ok(summary)
+}
+
+/// Draws on a terminal only, and only between the timed parts.
+fn progress_bar(rounds: u64) -> Result<ProgressBar> {
+    let style = ProgressStyle::with_template("{msg:10} {bar:30} round {pos} of {len}, {eta} left")?;
+    let bar = ProgressBar::new(rounds).with_style(style).with_finish(ProgressFinish::AndClear);
+    bar.set_message("allocating");
+    Ok(bar)
+}
+
+/// Times one round, from the first `receive` call to the last `received` event.
+fn transfer(job: &Job, ranks: &mut Ranks, round: u64, source: &str, channel: &mut Channel) -> Result<Round> {
+    channel.send(&Message::Offer { round })?;
+    ranks.shuffle();
+    let receives = job.requests(round).enumerate().map(|(slot, request)| {
+        (request.to_string(), ranks.all.iter().map(|rank| receive(job, rank, slot)).collect_vec())
+    });
+    let receives = receives.collect_vec();
+    let Message::Offered = channel.receive()? else { return Err(channel.confused()) };
+
+    let mut starts = Vec::with_capacity(receives.len());
+    for (request, by_rank) in receives {
+        let start = Instant::now();
+        for (rank, receive) in ranks.all.iter().zip(by_rank) {
+            rank.pool.agent().receive(&request, source, receive)?;
+        }
+        starts.push((request, start));
+    }
+    let events = ranks.wait(None)?.unwrap_or_default();
+
+    let Message::Released = channel.receive()? else { return Err(channel.confused()) };
+    measure(&starts, &events).context("a request has no event")
+}
+
+fn receive(job: &Job, rank: &Rank, slot: usize) -> Receive {
+    let mut receive = Receive::new(blocks(&rank.tables[slot]), job.tokens);
+    receive.timeout = job.patience();
+    receive
+}
+
+fn measure(starts: &[(String, Instant)], events: &[(Event, Instant)]) -> Option<Round> {
+    let ends: HashMap<_, _> = events.iter().map(|(event, end)| (&event.request, *end)).collect();
+    let reports = events.iter().map(|(event, _)| &event.report);
+    let paths = reports.clone().flat_map(|report| report.paths.clone()).into_grouping_map().sum();
+    Some(Round {
+        elapsed: events.last()?.1 - starts.first()?.1,
+        latencies: starts.iter().map(|(request, start)| Some(*ends.get(request)? - *start)).collect::<Option<_>>()?,
+        bytes: reports.clone().map(|report| report.bytes).sum(),
+        operations: reports.clone().map(|report| report.operations).sum(),
+        paths: paths.into_iter().collect(),
+        report: reports.max_by_key(|report| report.bytes)?.clone(),
+    })
+}
+
+/// Checks every byte of every pool, leaves the pools blank, and describes the first fault.
+fn verify(job: &Job, ranks: &mut Ranks, round: u64, reported: u64) -> Result<Option<String>> {
+    let mut found = 0;
+    for (index, rank) in ranks.all.iter_mut().enumerate() {
+        let checked = rank.pool.edit(|pool| {
+            for (request, tables) in job.requests(round).zip(&rank.tables) {
+                found += rank.contents.take(pool, request, tables)?;
+            }
+            rank.contents.check_blank(pool)
+        });
+        if let Err(fault) = checked? {
+            return Ok(Some(format!("decode rank {index}: {fault}")));
+        }
+    }
+    Ok((found != reported).then(|| format!("{found} bytes arrived in round {round}, but the reports count {reported}")))
+}

@@ -1,0 +1,82 @@
+//! `kvferry bench`: moves requests between two processes, checks every byte and times them.
+//!
+//! Each process holds all ranks of one deployment. The decode leads, over a [`Channel`] of the benchmark's own, and
+//! the prefill does as it is asked.
+
+mod args;
+mod baseline;
+mod capacity;
+mod channel;
+mod child;
+mod contents;
+mod cuda;
+mod decode;
+mod geometry;
+mod job;
+mod pool;
+mod prefill;
+mod ranks;
+mod summary;
+
+pub use args::Args;
+
+use crate::text;
+use anyhow::{Context, Result, bail};
+use args::Side;
+use channel::Channel;
+use job::Job;
+use std::net::{SocketAddr, ToSocketAddrs};
+use summary::Summary;
+
+pub fn run(args: &Args) -> Result<()> {
+    raise_file_limit();
+    if args.child {
+        // The parent shows the outcome.
+        let _ = child::parent()?.sharing_failure(|channel| prefill::serve(&Job::new(args)?, channel));
+        return Ok(());
+    }
+    let job = Job::new(args)?;
+    capacity::check(&job, args.role)?;
+    let summary = meet(args, &job)?;
+    if args.json {
+        text::print(serde_json::json!(summary.figures))?;
+    } else {
+        text::print(format_args!("{}\n{}", job.title, summary.figures))?;
+    }
+    summary.fault.map_or(Ok(()), |fault| bail!("verification failed: {fault}"))
+}
+
+fn meet(args: &Args, job: &Job) -> Result<Summary> {
+    match (args.role, &args.listen, &args.peer) {
+        (None, None, None) => {
+            let (_child, channel) = child::spawn()?;
+            channel.sharing_failure(|channel| decode::lead(job, channel))
+        }
+        (Some(Side::Prefill), Some(listen), None) => {
+            Channel::accept(&resolve(listen, args)?)?.sharing_failure(|channel| prefill::serve(job, channel))
+        }
+        (Some(Side::Decode), None, Some(peer)) => {
+            Channel::connect(&resolve(peer, args)?)?.sharing_failure(|channel| decode::lead(job, channel))
+        }
+        _ => bail!(
+            "across hosts, give one `--role prefill --listen HOST:PORT` and the other `--role decode --peer HOST:PORT`; \
+             on one host, leave out all three flags"
+        ),
+    }
+}
+
+fn resolve(address: &str, args: &Args) -> Result<Vec<SocketAddr>> {
+    let resolved = address.trim().to_socket_addrs();
+    let resolved: Vec<_> = resolved.with_context(|| format!("cannot resolve {address:?} as HOST:PORT"))?.collect();
+    if args.secret_file.is_none() && resolved.iter().any(|address| !address.ip().is_loopback()) {
+        bail!("{address} is beyond loopback; give both sides a --secret-file that holds the same secret");
+    }
+    Ok(resolved)
+}
+
+/// One process has the connections of a whole deployment. If this fails, an agent says so when it runs out.
+fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
