@@ -18,8 +18,8 @@ mod transport;
 #[cfg(test)]
 extern crate self as kvferry;
 #[cfg(test)]
-#[path = "../tests/support/oracle.rs"]
-mod oracle;
+#[path = "../tests/support/mod.rs"]
+mod support;
 
 pub use agent::{Agent, Blocks, Config, Counters, LinkStats, Offer, Publish, Receive, Secret, Stats, Tokens};
 pub use copy::After;

@@ -2,7 +2,8 @@
 
 use super::Done;
 use crate::Result;
-use crate::memory::{Extent, Keep};
+use crate::memory::{Extent, Keep, Pool};
+use std::sync::Arc;
 
 /// GPU work that must finish before a request's blocks are touched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,19 +46,19 @@ pub(crate) trait Device: Send + Sync {
     /// Checks that `len` bytes at `address` are this GPU's memory.
     fn check(&self, address: u64, len: u64) -> Result<()>;
 
-    /// Fills `to` from `from`, or with zeros, and returns at once. The extents have one length. Their views have grids
-    /// of the same sizes, or else one of them is a single run. Each bounded launch holds both extents' accesses until
-    /// it has finished. By `done`, which counts launches, the bytes are visible to any later kernel and to the host.
+    /// Fills `to` from `from`, or with zeros, and returns at once. The extents have one length. Each bounded launch
+    /// holds their accesses until it has finished. By `done`, which counts launches, the bytes are visible to any
+    /// later kernel and to the host.
     fn copy(&self, from: Option<Extent>, to: Extent, done: Done);
 
     /// Returns at once, and calls `done` when `work` has finished. The caller may then destroy or reuse its handle.
     fn after(&self, work: After, done: Done) -> Result<()>;
 
-    /// Lets kernels reach host memory. The caller keeps that memory mapped until the result is dropped.
-    fn pin(&self, address: u64, len: u64) -> Result<DeviceMapping>;
+    /// Lets kernels reach the host memory of a staging pool.
+    fn pin(&self, staging: &Arc<Pool>) -> Result<DeviceMapping>;
 
-    /// A handle with which a peer on this host, or in this process, can read a buffer, or why there is none.
-    fn export(&self, address: u64, len: u64) -> Result<Vec<u8>>;
+    /// A handle with which a peer on this host, or in this process, may be able to read the buffer at `address`.
+    fn export(&self, address: u64) -> Vec<u8>;
 
     /// Maps the `len` bytes that a peer exported, or says why this GPU cannot reach them.
     fn import(&self, handle: &[u8], len: u64, same_process: bool) -> Result<DeviceMapping>;

@@ -1,21 +1,20 @@
 //! Copy engines: they move bytes between two extents that this process, or its GPU, can address.
 
+mod completion;
 pub(crate) mod cuda;
 mod device;
 pub(crate) mod host;
 mod workers;
 
+use completion::Completion;
+pub(crate) use completion::Done;
 pub use device::After;
-pub(crate) use device::{Device, DeviceMapping};
+pub(crate) use device::Device;
 pub(crate) use workers::Workers;
 
-use crate::Result;
 use crate::error::error;
 use crate::memory::{Extent, Space};
 use std::sync::Arc;
-
-/// Called once when work ends, from any thread, with the number of operations that it took. It must not block.
-pub(crate) type Done = Box<dyn FnOnce(Result<u64>) + Send>;
 
 /// The engines of one agent.
 pub(crate) struct Copier {

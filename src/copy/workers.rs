@@ -1,6 +1,6 @@
 //! Threads that share out host work a grain at a time, so that a small job never waits for a large one.
 
-use super::Done;
+use super::{Completion, Done};
 use crate::Result;
 use crate::error::error;
 use parking_lot::{Condvar, Mutex};
@@ -14,17 +14,7 @@ const GRAIN: u64 = 512 << 10;
 struct Job {
     bytes: u64,
     work: Box<dyn Fn(Range<u64>) -> Result<u64> + Send + Sync>,
-    operations: Mutex<Result<u64>>,
-    done: Mutex<Option<Done>>,
-}
-
-/// The last grain to finish drops the job.
-impl Drop for Job {
-    fn drop(&mut self) {
-        if let Some(done) = self.done.get_mut().take() {
-            done(self.operations.get_mut().clone());
-        }
-    }
+    completion: Completion,
 }
 
 #[derive(Default)]
@@ -63,7 +53,7 @@ impl Workers {
             }
             queue.threads += 1;
         }
-        let job = Job { bytes, work: Box::new(work), operations: Mutex::new(Ok(0)), done: Mutex::new(Some(done)) };
+        let job = Job { bytes, work: Box::new(work), completion: Completion::new(done) };
         queue.jobs.push_back((Arc::new(job), 0));
         if bytes > GRAIN {
             self.shared.wake.notify_all();
@@ -83,10 +73,8 @@ impl Drop for Workers {
 impl Shared {
     fn serve(&self) {
         while let Some((job, grain)) = self.next_grain() {
-            if job.operations.lock().is_ok() {
-                let result = (job.work)(grain);
-                let mut operations = job.operations.lock();
-                *operations = operations.clone().and_then(|sum| Ok(sum + result?));
+            if !job.completion.has_failed() {
+                job.completion.add((job.work)(grain));
             }
         }
     }
@@ -96,7 +84,7 @@ impl Shared {
         loop {
             if let Some((job, start)) = queue.jobs.pop_front() {
                 let end = job.bytes.min(start + GRAIN);
-                if end < job.bytes && job.operations.lock().is_ok() {
+                if end < job.bytes && !job.completion.has_failed() {
                     queue.jobs.push_back((job.clone(), end));
                 }
                 return Some((job, start..end));

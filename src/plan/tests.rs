@@ -3,66 +3,10 @@
 use super::*;
 use crate::Dtype;
 use crate::layout::Table;
-use crate::oracle::{self, Allocator, Content, Memory, Shape, Spec, Tables, gqa, tp};
+use crate::support::oracle::{self, Allocator, Content, Memory, Shape, Spec, Tables, gqa, tp};
+use crate::support::strategies::{MOST_TOKENS, layouts, model, seeded, shape};
 use proptest::prelude::*;
-use proptest::sample::select;
-use proptest::test_runner::RngSeed;
 use std::ops::Range;
-
-const MOST_TOKENS: u64 = 70;
-
-fn spec() -> impl Strategy<Value = Spec> {
-    let groups = select(&["attn", "attn", "attn", "local", "compressed", "state"][..]);
-    let dtypes = select(&[Dtype::Fp8E4m3, Dtype::Bf16, Dtype::Fp32][..]);
-    (groups, dtypes, any::<bool>(), select(&[0, 1, 2, 3, 4, 6, 12][..]), select(&[1, 3, 4, 6, 12][..]), 0..4).prop_map(
-        |(group, dtype, kv, heads, dim, opaque)| Spec {
-            group,
-            dtype,
-            kv,
-            window: (group == "local").then_some(11),
-            tokens_per_row: if group == "compressed" { 4 } else { 1 },
-            opaque: opaque == 0,
-            ..gqa(1, heads, dim).remove(0)
-        },
-    )
-}
-
-/// Any order of the axes, any of them split in two or turned round.
-fn axes() -> impl Strategy<Value = String> {
-    let order = Just(vec!["block", "token", "kv", "head", "dim"]).prop_shuffle();
-    (order, prop::collection::vec((0..8u64, 0..6usize, 0..8), 5)).prop_map(|(order, changes)| {
-        let mut words: Vec<String> = order.iter().map(|role| role.to_string()).collect();
-        for (role, (size, place, backwards)) in order.into_iter().zip(changes) {
-            if (2..=4).contains(&size) {
-                words.insert(place, format!("{}{role}:{size}", if backwards == 0 { "-" } else { "" }));
-            } else if backwards == 0 {
-                *words.iter_mut().find(|word| *word == role).unwrap() = format!("-{role}");
-            }
-        }
-        words.join(" ")
-    })
-}
-
-fn shape() -> impl Strategy<Value = Shape> {
-    (1..=4u64, 1..=3u64, 1..=5u64, select(&[1, 2, 3, 4, 6, 8, 12, 20][..]), axes(), any::<[bool; 2]>(), 0..3u64)
-        .prop_map(|(ranks, dcp, step, block, axes, [split_kv, staged], pad)| {
-            let (stages, blocks) =
-                (if staged { vec![1] } else { vec![] }, (MOST_TOKENS + 15).div_ceil(block).next_multiple_of(4));
-            Shape { stages, dcp, step, block, blocks, axes, split_kv, pad, ..tp(ranks) }
-        })
-}
-
-/// Each of `dcp` copies of the sharded model holds its own tokens.
-fn layouts(model: &[Spec], shape: &Shape) -> Vec<Arc<Layout>> {
-    let with_share = |layout: &Layout, rank: u64| {
-        let mut document: serde_json::Value = serde_json::from_str(&layout.to_json()).unwrap();
-        for group in document["groups"].as_array_mut().unwrap().iter_mut().filter(|group| group["kind"] == "paged") {
-            group["interleave"]["rank"] = rank.into();
-        }
-        Arc::new(Layout::from_json(&document.to_string()).unwrap())
-    };
-    shape.layouts(model).iter().flat_map(|layout| (0..shape.dcp).map(|rank| with_share(layout, rank))).collect()
-}
 
 struct Rank {
     memory: Memory,
@@ -143,19 +87,18 @@ fn check_transfer(model: &[Spec], shapes: [&Shape; 2], tokens: Range<u64>, ready
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(seeded())]
 
     #[test]
     fn every_wanted_element_arrives_once_and_no_other_byte_changes(
-        mut model in prop::collection::vec(spec(), 1..4),
+        mut model in model(),
         prefill in shape(),
         mut decode in shape(),
         mut ends in any::<[u8; 3]>().prop_map(|ends| ends.map(|end| u64::from(end) % MOST_TOKENS)),
         chunk in 1..300u64,
         (zero_rest, allow_opaque) in any::<(bool, bool)>(),
     ) {
-        for (layer, spec) in model.iter_mut().enumerate() {
-            (spec.name, spec.layer) = (format!("layers.{layer}"), layer as u64);
+        for spec in &mut model {
             // The reference has no rule for zeroing a page that a range starts in.
             spec.opaque &= allow_opaque && !zero_rest;
         }

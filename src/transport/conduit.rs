@@ -137,9 +137,8 @@ impl Conduit {
 
 fn pin(staging: &Arc<Pool>, copier: &Copier) -> Result<Arc<Pool>> {
     let device = copier.device.as_ref().ok_or_else(|| error!(Device, "this agent has no GPU"))?;
-    let Region { address, len, .. } = staging.regions()[0];
-    let pinned = device.pin(address, len)?;
-    let region = Region { address: pinned.address, len, space: Space::Gpu };
-    // SAFETY: the pool keeps both the pinning and, dropped after it, the memory.
-    Ok(unsafe { Pool::new(vec![region], Gate::default(), vec![pinned.keep, staging.clone()]) })
+    let pinned = device.pin(staging)?;
+    let region = Region { address: pinned.address, len: staging.regions()[0].len, space: Space::Gpu };
+    // SAFETY: the pool keeps the mapping.
+    Ok(unsafe { Pool::new(vec![region], Gate::default(), vec![pinned.keep]) })
 }

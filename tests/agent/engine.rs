@@ -1,7 +1,8 @@
 //! A stand-in engine: all ranks of one deployment, each with its pools and with what they should hold.
 
 use crate::oracle::{self, Allocator, Content, Memory, Shape, Spec, Tables};
-use kvferry::{Agent, Blocks, Buffer, Config, Ending, Event, Layout, Offer, Publish, Receive, SharedMemory};
+use crate::support::pool::{Kind, Pool};
+use kvferry::{Agent, Blocks, Config, Ending, Event, Layout, Offer, Publish, Receive};
 use std::collections::HashMap;
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -31,7 +32,7 @@ pub struct Rank {
     /// First, so that it closes before the pools go.
     pub agent: Agent,
     pub layout: Layout,
-    pools: Vec<SharedMemory>,
+    pools: Vec<Pool>,
     expected: Memory,
     allocator: Allocator,
     pub tables: HashMap<String, Tables>,
@@ -40,10 +41,15 @@ pub struct Rank {
 
 impl Rank {
     pub fn new(layout: Layout, blocks: u64, config: Config) -> Self {
-        let pools: Vec<_> =
-            layout.tensors().iter().map(|tensor| kvferry::alloc(tensor.span() as usize).unwrap()).collect();
-        // SAFETY: the pools outlive the agent, and are reached only through raw pointers.
-        let buffers = pools.iter().map(|pool| unsafe { Buffer::host(pool.as_ptr(), pool.len()) }).collect();
+        Self::within(&[Kind::Shared], layout, blocks, config)
+    }
+
+    /// Its tensors lie in each of `kinds` of memory in turn.
+    pub fn within(kinds: &[Kind], layout: Layout, blocks: u64, config: Config) -> Self {
+        let tensors = layout.tensors().iter().zip(kinds.iter().cycle());
+        let pools: Vec<_> = tensors.map(|(tensor, &kind)| Pool::new(kind, tensor.span() as usize)).collect();
+        // SAFETY: the pools outlive the agent.
+        let buffers = pools.iter().map(|pool| unsafe { pool.buffer() }).collect();
         let agent = Agent::new(layout.clone(), buffers, config).unwrap();
         let (expected, allocator) =
             (oracle::noise(&layout, agent.identity()), Allocator::new(&layout, blocks, agent.identity()));
@@ -55,21 +61,19 @@ impl Rank {
     /// Writes the bytes where what is expected differs from `before`, and so leaves other requests' blocks alone.
     fn write(&self, before: &Memory) {
         for ((pool, expected), before) in self.pools.iter().zip(&self.expected).zip(before) {
-            for (offset, &byte) in
-                expected.iter().enumerate().filter(|&(offset, byte)| before.get(offset) != Some(byte))
-            {
-                // SAFETY: `expected` is as long as the pool.
-                unsafe { pool.as_ptr().add(offset).write_volatile(byte) };
+            let (changed, mut offset) =
+                ((0..expected.len()).map(|at| before.get(at) != expected.get(at)).collect::<Vec<_>>(), 0);
+            for stretch in changed.chunk_by(|a, b| a == b) {
+                if stretch[0] {
+                    pool.write(offset, &expected[offset..][..stretch.len()]);
+                }
+                offset += stretch.len();
             }
         }
     }
 
     pub fn memory(&self) -> Memory {
-        // SAFETY: each pool is that long, and the caller has seen every request that writes it end.
-        self.pools
-            .iter()
-            .map(|pool| unsafe { std::slice::from_raw_parts(pool.as_ptr(), pool.len()) }.to_vec())
-            .collect()
+        self.pools.iter().map(Pool::read).collect()
     }
 
     /// Takes the pools as they are now for what they must stay.
@@ -138,9 +142,12 @@ impl Engine {
     }
 
     pub fn with(model: &[Spec], shape: &Shape, config: &Config) -> Self {
-        Self::of(
-            shape.layouts(model).into_iter().map(|layout| Rank::new(layout, shape.blocks, config.clone())).collect(),
-        )
+        Self::within(&[Kind::Shared], model, shape, config)
+    }
+
+    pub fn within(kinds: &[Kind], model: &[Spec], shape: &Shape, config: &Config) -> Self {
+        let rank = |layout| Rank::within(kinds, layout, shape.blocks, config.clone());
+        Self::of(shape.layouts(model).into_iter().map(rank).collect())
     }
 
     pub fn of(ranks: Vec<Rank>) -> Self {

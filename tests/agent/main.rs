@@ -2,16 +2,20 @@
 
 mod endings;
 mod engine;
+mod gpu;
 mod mapping;
 mod members;
 mod mistakes;
-#[path = "../support/oracle.rs"]
-mod oracle;
 mod peers;
+mod processes;
 mod proxy;
 mod refusals;
 mod streaming;
+#[path = "../support/mod.rs"]
+mod support;
 mod ways;
+
+use support::oracle;
 
 #[track_caller]
 fn says<T: std::fmt::Debug>(result: kvferry::Result<T>, code: kvferry::Code, words: &[&str]) {

@@ -84,7 +84,8 @@ fn tokens_that_the_offer_does_not_hold_are_refused() {
     let windowed = [Spec { window: Some(20), ..mla(1).remove(0) }];
     let hybrid = [mla(1), vec![state("ssm", 0, 8)]].concat();
     type Change = fn(&mut kvferry::Offer);
-    let cases: [(&[Spec], &[Spec], Change, _, &[&str]); 5] = [
+    type Case<'a> = (&'a [Spec], &'a [Spec], Change, std::ops::Range<u64>, &'a [&'a str]);
+    let cases: [Case; 5] = [
         (&mla(1), &mla(1), |_| (), 0..41, &["ends at 41", "only 40"]),
         (&windowed, &mla(1), |_| (), 19..40, &["19..40", "holds only 20..40"]),
         (&mla(1), &mla(1), |offer| offer.tokens = Tokens::All(16..40), 0..40, &["0..40", "holds only 16..40"]),

@@ -1,6 +1,5 @@
 //! Ranks of made-up models, and what each of their bytes must be, worked out an element at a time.
 //! It shares no arithmetic with the planner.
-#![allow(dead_code, reason = "each test target uses a part")]
 
 use kvferry::{Axis, Dtype, Interleave, Kv, Layout, Paged, Role, State, Tensor};
 use std::hash::{DefaultHasher, Hash, Hasher};

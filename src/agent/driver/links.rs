@@ -2,9 +2,10 @@
 
 use crate::agent::setup::Established;
 use crate::error::error;
+use crate::plan::Path;
 use crate::protocol::{LinkId, Message, Pairing};
 use crate::transport::Conduit;
-use crate::transport::control::broken;
+use crate::transport::control::{Control, broken};
 use crate::{Error, Result};
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
@@ -55,6 +56,11 @@ impl Links {
 
     /// Tells the peer why, if it still listens.
     pub fn remove(&mut self, id: LinkId, why: &Error) -> Option<Arc<Pairing>> {
+        self.take(id, why).map(|(pairing, _)| pairing)
+    }
+
+    /// The link's mappings are dropped before its peer sees the end.
+    fn take(&mut self, id: LinkId, why: &Error) -> Option<(Arc<Pairing>, Control)> {
         let Established { mut control, pairing, .. } = self.links.remove(&id)?.established;
         control.refuse(why);
         let _ = self.registry.deregister(&mut SourceFd(&control.socket().as_raw_fd()));
@@ -62,12 +68,18 @@ impl Links {
         let _ = control.socket().shutdown(std::net::Shutdown::Write);
         self.unread.remove(&id);
         self.unwritten.remove(&id);
-        Some(pairing)
+        Some((pairing, control))
     }
 
-    pub fn remove_all(&mut self, why: &Error) {
-        while let Some(&id) = self.links.keys().next() {
-            self.remove(id, why);
+    /// Waits up to `patience` for the receivers that have mapped the pool to let go of it.
+    pub fn remove_all(&mut self, why: &Error, patience: Duration) {
+        let (ids, deadline): (Vec<_>, _) = (self.links.keys().copied().collect(), Instant::now() + patience);
+        let ended: Vec<_> = ids.into_iter().filter_map(|id| self.take(id, why)).collect();
+        for (pairing, mut control) in ended {
+            let mapped = pairing.sending && pairing.parts.iter().any(|part| part.way.path == Path::Mapped);
+            while mapped && Instant::now() < deadline && control.fill().is_ok() {
+                std::thread::sleep(Duration::from_millis(1));
+            }
         }
     }
 

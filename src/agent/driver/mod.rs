@@ -27,6 +27,8 @@ use std::time::{Duration, Instant};
 
 const WAKER: Token = Token(0);
 const LISTENER: Token = Token(1);
+/// How long `close` waits for its last ACKs to leave, and then for peers to unmap its GPU pool.
+const LINGER: Duration = Duration::from_secs(1);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 struct Driver {
@@ -250,7 +252,8 @@ impl Driver {
         // Unlike closing, this frees the port even if a forked child has a copy of the descriptor.
         let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
         self.setup.sockets.cut_all();
-        self.links.remove_all(why);
+        // CUDA wants exported memory to outlive its importers' mappings. Host memory that is mapped needs no such care.
+        self.links.remove_all(why, if self.setup.local.copier.device.is_some() { LINGER } else { Duration::ZERO });
         self.count_links();
         self.ledger.shut(why);
     }

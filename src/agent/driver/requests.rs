@@ -1,13 +1,10 @@
 //! The engine's commands, and the GPU work that some of them wait for.
 
-use super::{Command, Driver, Fence};
+use super::{Command, Driver, Fence, LINGER};
 use crate::agent::ledger::Ticket;
 use crate::protocol::{Key, Snapshot};
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
-
-/// How long `close` waits for ACKs that still need a connection, or room on one.
-const LINGER: Duration = Duration::from_secs(1);
+use std::time::Instant;
 
 pub(super) struct Request {
     pub ticket: Ticket,

@@ -1,12 +1,150 @@
-//! The CUDA engine.
+//! The CUDA engine: one gather-and-scatter kernel, on a stream of our own. The driver is loaded when a pool needs it.
 
-use super::Device;
+mod driver;
+mod engine;
+mod ipc;
+mod launcher;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use super::device::{After, DeviceMapping, Work};
+use super::{Device, Done};
 use crate::Result;
-use crate::error::error;
+use crate::error::{ensure, error};
+use crate::memory::{Extent, Pool, Region};
+use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute, CUresult};
+use driver::{Context, Owned, cu, cu_get};
+use engine::{Engine, SLOTS, Task};
+use launcher::{Launcher, Slot};
+use parking_lot::Mutex;
+use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 
 /// Opens the GPU with `ordinal`, or else the one whose context is current on this thread. Its kernels take at most
 /// `multiprocessors`, or all for 0.
 pub(crate) fn open(ordinal: Option<u32>, multiprocessors: u32) -> Result<Arc<dyn Device>> {
-    Err(error!(Unavailable, "this build cannot use CUDA device {ordinal:?} with {multiprocessors} multiprocessors"))
+    let context = Context::retain(ordinal)?;
+    let slots = (0..SLOTS).map(|_| Slot::new(&context)).collect::<Result<_>>()?;
+    let (engine, (tasks, queue)) =
+        (Engine::new(Launcher::new(&context, multiprocessors)?, slots), crossbeam_channel::unbounded());
+    let current = context.clone();
+    let run = move || {
+        let _ = current.with(|| {
+            // SAFETY: `with` has made the context current.
+            unsafe { engine.run(&queue) };
+            Ok(())
+        });
+    };
+    let thread = std::thread::Builder::new().name("kvferry-cuda".into()).spawn(run);
+    let thread = thread.map_err(|cause| error!(System, "cannot start the GPU's thread: {cause}"))?;
+    Ok(Arc::new(Cuda { context, engine: Some((tasks, thread)), idle_streams: Arc::default() }))
+}
+
+struct Cuda {
+    context: Arc<Context>,
+    /// `None` only while it is dropped.
+    engine: Option<(crossbeam_channel::Sender<Task>, JoinHandle<()>)>,
+    /// Streams that carry no wait. Each wait has one to itself, so that it holds up no other.
+    idle_streams: Arc<Mutex<Vec<Owned<sys::CUstream>>>>,
+}
+
+impl Cuda {
+    fn submit(&self, task: Task) {
+        if let Some((tasks, _)) = &self.engine
+            && let Err(crossbeam_channel::SendError(Task::Copy { done, .. } | Task::Fence(_, done))) = tasks.send(task)
+        {
+            done(Err(error!(Device, "the GPU's thread has stopped")));
+        }
+    }
+}
+
+impl Device for Cuda {
+    fn check(&self, address: u64, len: u64) -> Result<()> {
+        let ours = (CUmemorytype::CU_MEMORYTYPE_DEVICE as i32, self.context.ordinal);
+        for byte in [address, address + len - 1] {
+            let found = self.context.with(|| {
+                let kind = ipc::attribute(CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, byte)?;
+                Ok((kind, ipc::attribute(CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, byte)?))
+            });
+            ensure!(
+                found == Ok(ours),
+                Layout,
+                "address {byte:#x} is not memory of GPU {}; check its device and size",
+                ours.1
+            );
+        }
+        Ok(())
+    }
+
+    fn copy(&self, from: Option<Extent>, to: Extent, done: Done) {
+        self.submit(Task::Copy { from, to, done });
+    }
+
+    fn after(&self, After(work): After, mut done: Done) -> Result<()> {
+        // The caller may record or destroy its own event again, so ours takes over what that stands for now.
+        let ours = self.context.event()?;
+        // SAFETY: whoever made `work` promised that its handle is live during this call.
+        self.context.with(|| unsafe {
+            match work {
+                Work::Stream(stream) => cu!(cuEventRecord(ours.raw, with_exposed_provenance_mut(stream))),
+                // An event that was never recorded counts as finished, and so does ours.
+                Work::Event(event)
+                    if sys::cuEventQuery(with_exposed_provenance_mut(event)) == CUresult::CUDA_SUCCESS =>
+                {
+                    Ok(())
+                }
+                Work::Event(event) => {
+                    let (idle, stream) = (self.idle_streams.clone(), self.idle_streams.lock().pop());
+                    let stream = stream.map_or_else(|| self.context.stream(), Ok)?;
+                    cu!(cuStreamWaitEvent(stream.raw, with_exposed_provenance_mut(event), 0))?;
+                    cu!(cuEventRecord(ours.raw, stream.raw))?;
+                    let report = std::mem::replace(&mut done, Box::new(drop));
+                    done = Box::new(move |result| {
+                        idle.lock().push(stream);
+                        report(result);
+                    });
+                    Ok(())
+                }
+            }
+        })?;
+        self.submit(Task::Fence(ours, done));
+        Ok(())
+    }
+
+    fn pin(&self, staging: &Arc<Pool>) -> Result<DeviceMapping> {
+        let Region { address, len, .. } = staging.regions()[0];
+        let start = with_exposed_provenance_mut(address as usize);
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: registering and unregistering are a pair, and the pool is kept, and dropped, after the registration.
+        unsafe {
+            let register = || cu!(cuMemHostRegister_v2(start, len as usize, flags)).map(|()| start);
+            let pinned = self.context.own(register, sys::cuMemHostUnregister);
+            let pinned =
+                pinned.map_err(|error| error.within(format_args!("cannot pin {len} bytes of `staging_bytes`")))?;
+            let address = self.context.with(|| cu_get!(cuMemHostGetDevicePointer_v2(start, 0)))?;
+            Ok(DeviceMapping { address, keep: Arc::new((pinned, staging.clone())) })
+        }
+    }
+
+    fn export(&self, address: u64) -> Vec<u8> {
+        ipc::export(&self.context, address)
+    }
+
+    fn import(&self, handle: &[u8], len: u64, same_process: bool) -> Result<DeviceMapping> {
+        ipc::import(&self.context, handle, len, same_process)
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        // A copy's `done` may hold the last reference, and then this runs on the thread itself.
+        if let Some((tasks, thread)) = self.engine.take()
+            && thread.thread().id() != std::thread::current().id()
+        {
+            drop(tasks);
+            let _ = thread.join();
+        }
+    }
 }

@@ -39,19 +39,15 @@ struct Entry {
 #[derive(Serialize, Deserialize)]
 enum Memory {
     Ordinary,
-    Shared {
-        file: usize,
-        offset: u64,
-    },
-    /// The handle, or why there is none.
-    Gpu(Result<Vec<u8>>),
+    Shared { file: usize, offset: u64 },
+    Gpu(Vec<u8>),
 }
 
 pub(super) fn export(control: &mut Control, socket: &UnixStream, local: &Local, path: Path) -> Result<()> {
     let mut segments: Vec<&Arc<Segment>> = Vec::new();
     let entries = local.buffers.iter().map(|Buffer { address, len, gpu, segment }| {
         let memory = match (segment, gpu.and(local.copier.device.as_ref())) {
-            (_, Some(device)) => Memory::Gpu(device.export(*address, *len)),
+            (_, Some(device)) => Memory::Gpu(device.export(*address)),
             (Some(segment), _) if path != Path::Direct => {
                 let file = segments.iter().rposition(|known| Arc::ptr_eq(known, segment)).unwrap_or_else(|| {
                     segments.push(segment);
@@ -130,7 +126,7 @@ fn map(
     match (&entry.memory, neighbour) {
         (Memory::Gpu(handle), _) => {
             let device = local.copier.device.as_ref().ok_or_else(|| apart(Space::Gpu, Space::Host))?;
-            let mapping = device.import(handle.as_ref().map_err(Clone::clone)?, len, neighbour.is_some())?;
+            let mapping = device.import(handle, len, neighbour.is_some())?;
             Ok((Region { address: mapping.address, len, space: Space::Gpu }, mapping.keep))
         }
         (_, Some(pool)) => Ok((*pool.regions().get(index).unwrap_or(&Region::NONE), pool.clone())),

@@ -1,0 +1,36 @@
+"""Compiles the CUDA kernel to the committed PTX, with no GPU and no toolkit. With --check, fails if that is stale.
+
+It needs `pip install nvidia-cuda-nvrtc-cu12==12.1.105`. That version, and the low target, keep the PTX loadable by
+every driver since CUDA 12.1, on Turing and later.
+"""
+
+import ctypes
+import sys
+from importlib import metadata
+from pathlib import Path
+
+KERNEL = Path(__file__).parent.parent / "src/copy/cuda/kernel.cu"
+
+
+def compile_to_ptx(source: bytes) -> bytes:
+    folder = Path(str(metadata.distribution("nvidia-cuda-nvrtc-cu12").locate_file("nvidia/cuda_nvrtc/lib")))
+    ctypes.CDLL(str(next(folder.glob("libnvrtc-builtins.so*"))))
+    nvrtc = ctypes.CDLL(str(folder / "libnvrtc.so.12"))
+    program, size = ctypes.c_void_p(), ctypes.c_size_t()
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source, KERNEL.name.encode(), 0, None, None)
+    failed = nvrtc.nvrtcCompileProgram(program, 1, (ctypes.c_char_p * 1)(b"--gpu-architecture=compute_75"))
+    output = "ProgramLog" if failed else "PTX"
+    getattr(nvrtc, f"nvrtcGet{output}Size")(program, ctypes.byref(size))
+    text = ctypes.create_string_buffer(size.value)
+    getattr(nvrtc, f"nvrtcGet{output}")(program, text)
+    if failed:
+        sys.exit(text.value.decode())
+    return text.value
+
+
+if __name__ == "__main__":
+    ptx, committed = compile_to_ptx(KERNEL.read_bytes()), KERNEL.with_suffix(".ptx")
+    if sys.argv[1:] != ["--check"]:
+        committed.write_bytes(ptx)
+    elif committed.read_bytes() != ptx:
+        sys.exit(f"{committed} is stale; run {sys.argv[0]}")
