@@ -1,4 +1,4 @@
-"""Prefills a prompt in one process, moves its KV cache, and decodes in another. Needs torch and transformers.
+"""Prefills a prompt in one process, moves its KV cache, and decodes in another. Needs torch and transformers 5.27.
 
 The prefill holds the cache as three one-head ranks. The decode receives it as one rank with another axis order and
 block size, and never sees the prompt. Exits non-zero unless its tokens equal those of an undivided run.
@@ -51,7 +51,7 @@ def wait(agent: kvferry.Agent, ending: str) -> kvferry.Event:
 @torch.no_grad()
 def prefill(prompt: list[int], mislabel: bool, router: Connection) -> None:
     output = load_model()(torch.tensor([prompt]))
-    cache = torch.stack([torch.cat([layer.keys, layer.values]) for layer in output.past_key_values.layers])
+    cache = torch.stack([torch.cat([layer.keys, layer.values]) for layer in output.cache.layers])
     layers, _, heads, tokens, dim = cache.shape
 
     agents, tables = [], []
@@ -89,7 +89,7 @@ def decode(model, source: str, tokens: int, first_token: int) -> list[int]:
         cache.update(keys[None], values[None], layer)
     generated = [first_token]
     while len(generated) < NEW_TOKENS and generated[-1] != model.config.eos_token_id:
-        logits = model(torch.tensor([generated[-1:]]), past_key_values=cache).logits
+        logits = model(torch.tensor([generated[-1:]]), cache=cache).logits
         generated.append(int(logits[0, -1].argmax()))
     return generated
 
