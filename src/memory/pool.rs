@@ -190,18 +190,17 @@ impl Extent {
             .ok_or_else(|| error!(Closed, "the request ended while its bytes moved"))
     }
 
-    /// Its lines, each with the address of its first run.
-    pub fn lines(&self) -> impl Iterator<Item = (u64, Line)> {
-        self.view.lines(self.range()).map(|line| (self.base(line.tensor) + line.offset as u64, line))
+    /// Its lines, with addresses in place of offsets.
+    pub fn lines(&self) -> impl Iterator<Item = Line<'_>> {
+        self.view.lines(self.range()).map(|mut line| {
+            line.starts.base = line.starts.base.wrapping_add(self.base(line.tensor));
+            line
+        })
     }
 
     /// Its address ranges in order, with neighbours joined.
     pub fn pieces(&self) -> impl Iterator<Item = Range<u64>> {
-        let runs = self.lines().flat_map(|(address, line)| {
-            let starts = (0..line.count).map(move |index| address.wrapping_add_signed(index as i64 * line.stride));
-            starts.map(move |start| start..start + line.run)
-        });
-        let mut runs = runs.peekable();
+        let mut runs = self.lines().flat_map(Line::runs).peekable();
         std::iter::from_fn(move || {
             let mut piece = runs.next()?;
             while let Some(next) = runs.next_if(|next| next.start == piece.end) {

@@ -6,6 +6,7 @@
 mod agree;
 mod assign;
 mod describe;
+mod lines;
 mod path;
 mod progress;
 mod rest;
@@ -18,12 +19,13 @@ mod tests;
 mod view;
 
 pub use describe::{Description, Flow};
+pub(crate) use lines::{Line, Starts};
 pub use path::{Mode, Path, Transport};
 pub(crate) use progress::Progress;
 pub(crate) use rest::Rest;
 pub(crate) use route::{Member, Ranges, Route};
 pub(crate) use template::Side;
-pub(crate) use view::{Grid, Line, View};
+pub(crate) use view::{Grid, View};
 
 use crate::Result;
 use crate::error::ensure;

@@ -44,7 +44,7 @@ impl Transport {
     /// The cheaper of [`Path::Direct`] and [`Path::Packed`] for host memory in pieces of `piece_bytes`.
     /// [`Path::Mapped`] beats both wherever it is available.
     pub fn cheaper_path(self, piece_bytes: u64) -> Path {
-        // The kernel's cost for each piece is that of packing this many bytes.
+        // From here on the kernel's cost for each piece no longer shows, and going direct spares the sender's gather.
         let break_even = match self {
             Self::Auto | Self::Loopback => 32 << 10,
             Self::Tcp => 4 << 10,

@@ -29,10 +29,8 @@ impl Rank {
 /// Every byte of a view, fetched in chunks that cut runs anywhere.
 fn bytes(view: &View, chunk: u64) -> impl Iterator<Item = (usize, usize)> {
     let chunks = (0..view.bytes()).step_by(chunk as usize).map(move |start| start..view.bytes().min(start + chunk));
-    chunks.flat_map(|range| view.lines(range)).flat_map(|line| {
-        let starts = (0..line.count as i64).map(move |index| (line.offset + index * line.stride) as usize);
-        starts.flat_map(move |start| (start..start + line.run as usize).map(move |offset| (line.tensor, offset)))
-    })
+    let lines = chunks.flat_map(|range| view.lines(range));
+    lines.flat_map(|line| line.runs().flatten().map(move |offset| (line.tensor, offset as usize)))
 }
 
 fn check_transfer(model: &[Spec], shapes: [&Shape; 2], tokens: Range<u64>, ready: u64, chunk: u64, zero_rest: bool) {

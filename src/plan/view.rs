@@ -3,6 +3,7 @@
 //! Both sides of a transfer number its bytes alike, so a range of those numbers names the same values in either
 //! side's view, and in a staging chunk. Copy engines and transports see nothing but views and such ranges.
 
+use super::lines::{Line, Lines};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -120,86 +121,7 @@ impl View {
     }
 
     /// The bytes of `range`, in order.
-    pub fn lines(&self, range: Range<u64>) -> impl Iterator<Item = Line> {
+    pub fn lines(&self, range: Range<u64>) -> impl Iterator<Item = Line<'_>> {
         self.grids(range).flat_map(|(grid, part)| Lines::new(grid, part))
-    }
-}
-
-/// `count` runs of `run` bytes, `stride` apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Line {
-    pub tensor: usize,
-    pub offset: i64,
-    pub run: u64,
-    pub count: u64,
-    pub stride: i64,
-}
-
-/// Walks part of a grid like an odometer, a line for each pass of its innermost loop.
-struct Lines<'a> {
-    grid: &'a Grid,
-    inner: Loop,
-    outer: &'a [Loop],
-    origin: usize,
-    span: usize,
-    indices: Vec<u64>,
-    /// The bytes of the current line that are behind us.
-    passed: u64,
-    left: u64,
-}
-
-impl<'a> Lines<'a> {
-    fn new(grid: &'a Grid, part: Range<u64>) -> Self {
-        let (&inner, outer) = grid.loops.split_last().unwrap_or((&Loop { count: 1, stride: 0 }, &[]));
-        let (mut line, passed) = num_integer::div_rem(part.start, inner.count * grid.run);
-        let mut indices = vec![0; outer.len()];
-        for (index, step) in indices.iter_mut().zip(outer).rev() {
-            (line, *index) = num_integer::div_rem(line, step.count);
-        }
-        let (origin, span) = num_integer::div_rem(line as usize, grid.spans.len());
-        Self { grid, inner, outer, origin, span, indices, passed, left: part.end - part.start }
-    }
-
-    #[inline]
-    fn advance(&mut self) {
-        self.passed = 0;
-        for (index, step) in self.indices.iter_mut().zip(self.outer).rev() {
-            *index += 1;
-            if *index < step.count {
-                return;
-            }
-            *index = 0;
-        }
-        self.span += 1;
-        if self.span == self.grid.spans.len() {
-            (self.origin, self.span) = (self.origin + 1, 0);
-        }
-    }
-}
-
-impl Iterator for Lines<'_> {
-    type Item = Line;
-
-    #[inline]
-    fn next(&mut self) -> Option<Line> {
-        if self.left == 0 {
-            return None;
-        }
-        let (Origin { tensor, offset }, Loop { count, stride }) = (self.grid.origins[self.origin], self.inner);
-        let steps: i64 = self.indices.iter().zip(self.outer).map(|(&index, step)| index as i64 * step.stride).sum();
-        let (offset, run) = (offset + self.grid.spans[self.span] + steps, self.grid.run);
-        let mut line = Line { tensor, offset, run, count, stride };
-        if self.passed > 0 || self.left < count * run {
-            let (runs, bytes) = num_integer::div_rem(self.passed, run);
-            line.offset += runs as i64 * stride + bytes as i64;
-            line.run = (run - bytes).min(self.left);
-            line.count = if line.run < run { 1 } else { (count - runs).min(self.left / run) };
-        }
-        self.left -= line.count * line.run;
-        self.passed += line.count * line.run;
-        if self.passed == count * run {
-            self.advance();
-        }
-        Some(line)
     }
 }

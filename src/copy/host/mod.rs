@@ -6,7 +6,7 @@ mod zip;
 use super::{Done, Workers};
 use crate::Result;
 use crate::memory::{Extent, Space};
-use crate::plan::Line;
+use crate::plan::{Line, Starts};
 use vector::{Stores, Width};
 
 /// A destination this large will not stay in the cache anyway. Staging slots are smaller, and are read back at once.
@@ -66,6 +66,6 @@ fn stores(to: &Extent) -> Stores {
     if to.view().bytes() > STREAMING_BYTES { Stores::Streaming } else { Stores::Cached }
 }
 
-fn one_run(address: usize, run: u64) -> impl Iterator<Item = (u64, Line)> {
-    std::iter::once((address as u64, Line { tensor: 0, offset: 0, run, count: 1, stride: 0 }))
+fn one_run<'a>(address: usize, run: u64) -> impl Iterator<Item = Line<'a>> {
+    std::iter::once(Line { tensor: 0, starts: Starts::spaced(address as u64, 0), run, count: 1 })
 }

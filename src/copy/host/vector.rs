@@ -46,7 +46,7 @@ pub(super) enum Stores {
 /// # Safety
 ///
 /// The CPU must have `width`. Every run must be readable at its source and writable at its destination.
-pub(super) unsafe fn copy(width: Width, stores: Stores, moves: impl Iterator<Item = Move>) {
+pub(super) unsafe fn copy<'a>(width: Width, stores: Stores, moves: impl Iterator<Item = Move<'a>>) {
     // SAFETY: the caller's promise.
     unsafe {
         match width {
@@ -94,7 +94,7 @@ struct Piece {
 }
 
 #[inline(always)]
-unsafe fn run<V: Vectors>(stores: Stores, moves: impl Iterator<Item = Move>) {
+unsafe fn run<'a, V: Vectors>(stores: Stores, moves: impl Iterator<Item = Move<'a>>) {
     let mut waiting = [Piece { from: ptr::dangling(), to: ptr::dangling_mut(), len: 0 }; AHEAD];
     let mut turn = 0;
     // SAFETY: each piece lies within a run, and the caller vouches for those.
@@ -127,10 +127,10 @@ unsafe fn run<V: Vectors>(stores: Stores, moves: impl Iterator<Item = Move>) {
 }
 
 #[inline(always)]
-fn runs(step: Move) -> impl Iterator<Item = Piece> {
-    (0..step.count as i64).map(move |index| Piece {
-        from: with_exposed_provenance(step.addresses[0].wrapping_add_signed(index * step.strides[0]) as usize),
-        to: with_exposed_provenance_mut(step.addresses[1].wrapping_add_signed(index * step.strides[1]) as usize),
+fn runs(step: Move<'_>) -> impl Iterator<Item = Piece> {
+    (0..step.count).map(move |index| Piece {
+        from: with_exposed_provenance(step.from.at(index) as usize),
+        to: with_exposed_provenance_mut(step.to.at(index) as usize),
         len: step.run as usize,
     })
 }
@@ -146,7 +146,7 @@ fn split_off(rest: &mut Piece) -> Piece {
 
 /// With a constant `len`, each run becomes one load and one store.
 #[inline(always)]
-unsafe fn elements(step: Move, len: usize) {
+unsafe fn elements(step: Move<'_>, len: usize) {
     for Piece { from, to, .. } in runs(step) {
         // SAFETY: the caller vouches for each run.
         unsafe { ptr::copy(from, to, len) };
@@ -216,13 +216,13 @@ mod x86 {
     }
 
     #[target_feature(enable = "avx2")]
-    pub(super) unsafe fn run_avx2(stores: Stores, moves: impl Iterator<Item = Move>) {
+    pub(super) unsafe fn run_avx2<'a>(stores: Stores, moves: impl Iterator<Item = Move<'a>>) {
         // SAFETY: the caller's promise.
         unsafe { run::<Avx<256>>(stores, moves) }
     }
 
     #[target_feature(enable = "avx512f")]
-    pub(super) unsafe fn run_avx512(stores: Stores, moves: impl Iterator<Item = Move>) {
+    pub(super) unsafe fn run_avx512<'a>(stores: Stores, moves: impl Iterator<Item = Move<'a>>) {
         // SAFETY: the caller's promise.
         unsafe { run::<Avx<512>>(stores, moves) }
     }
@@ -231,6 +231,7 @@ mod x86 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::plan::Starts;
 
     #[test]
     fn every_width_copies_each_length_and_alignment_and_nothing_else() {
@@ -244,9 +245,10 @@ mod tests {
             for (width, stores) in Width::available().flat_map(|w| [(w, Stores::Cached), (w, Stores::Streaming)]) {
                 let mut target = vec![0u8; source.len()];
                 let starts = [source.as_ptr().expose_provenance() + 3, target.as_mut_ptr().expose_provenance() + shift];
-                let (addresses, strides) = (starts.map(|start| start as u64), [run as i64 + 64, run as i64 + 5]);
+                let [from, to] = [(starts[0], 64), (starts[1], 5)]
+                    .map(|(start, gap)| Starts::spaced(start as u64, run as i64 + gap));
                 // SAFETY: three runs with their gaps fit both vectors.
-                unsafe { copy(width, stores, [Move { addresses, strides, run: run as u64, count: 3 }].into_iter()) };
+                unsafe { copy(width, stores, [Move { from, to, run: run as u64, count: 3 }].into_iter()) };
                 assert!(target == expected, "{width:?}, {stores:?}, {run} bytes at {shift}");
             }
         }
