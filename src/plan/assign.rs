@@ -4,7 +4,7 @@ use super::agree;
 use super::template::Supply;
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::layout::{Interleave, Kv, Layout, Tensor};
+use crate::layout::{Interleave, Kv, Layout, Role, Tensor};
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
@@ -29,9 +29,9 @@ struct Need<'a> {
 }
 
 pub(super) fn assign(prefill: &[Arc<Layout>], decode: &[Arc<Layout>]) -> Result<Vec<Sources>> {
-    let index = Index::new(prefill);
-    let mut readers = vec![0; prefill.len()];
-    let mut all = Vec::new();
+    // A replica that nobody needs still has blocks to free, so one decode rank is named for it.
+    let named = |rank: usize| rank * decode.len() / prefill.len();
+    let (index, mut readers, mut wants) = (Index::new(prefill), vec![0; prefill.len()], Vec::new());
     for (rank, layout) in decode.iter().enumerate() {
         prefill.iter().try_for_each(|theirs| agree::check_models([theirs.model(), layout.model()]))?;
         let mut needs = Vec::new();
@@ -39,36 +39,65 @@ pub(super) fn assign(prefill: &[Arc<Layout>], decode: &[Arc<Layout>]) -> Result<
             let place = format_args!("cannot map tensor {:?} of decode rank {rank}", tensor.name);
             index.needs(layout, position, &mut needs).map_err(|error| error.within(place))?;
         }
-        let sources = choose(needs, &mut readers);
+        let linked = link(&mut needs, &mut readers);
+        for need in &mut needs {
+            need.replicas.retain(|holder| linked[holder.rank] || named(holder.rank) == rank);
+            need.replicas.shrink_to_fit();
+        }
+        wants.push((needs, linked));
+    }
+    let sources = wants.into_iter().zip(decode).enumerate().map(|(rank, ((needs, linked), layout))| {
+        let acknowledged = |&from: &usize| linked[from] || (readers[from] == 0 && named(from) == rank);
+        let sources = deal(layout, needs, (0..prefill.len()).filter(acknowledged));
         for (&from, supply) in sources.iter().flat_map(|(from, supplies)| supplies.iter().map(move |one| (from, one))) {
             agree::check([&prefill[from], layout], supply).map_err(|error| {
                 let name = &layout.tensors()[supply.tensors[1]].name;
                 error.within(format_args!("cannot map tensor {name:?} from prefill rank {from} to decode rank {rank}"))
             })?;
         }
-        all.push(sources);
-    }
-    // A replica that nobody reads still has blocks to free.
-    for unread in (0..prefill.len()).filter(|&rank| readers[rank] == 0) {
-        all[unread * decode.len() / prefill.len()].insert(unread, Vec::new());
-    }
-    Ok(all)
+        Ok(sources)
+    });
+    sources.collect()
 }
 
-/// Takes each need from a rank that is read anyway, to save connections, or else from the least read replica.
-fn choose(mut needs: Vec<Need>, readers: &mut [usize]) -> Sources {
-    needs.sort_by_key(|need| (need.replicas.len(), need.tensor, need.heads.start, need.replicas[0].share));
-    let (mut sources, mut used) = (Sources::new(), vec![false; readers.len()]);
-    for Need { tensor, half, heads, replicas } in needs {
-        let best = replicas.iter().min_by_key(|holder| (!used[holder.rank], readers[holder.rank]));
-        let holder = best.expect("a need has a replica");
-        if !std::mem::replace(&mut used[holder.rank], true) {
-            readers[holder.rank] += 1;
+/// Picks few prefill ranks that meet all needs, and the least read where there is a choice.
+fn link(needs: &mut [Need], readers: &mut [usize]) -> Vec<bool> {
+    needs.sort_by_key(|need| need.replicas.len());
+    let mut linked = vec![false; readers.len()];
+    for need in needs {
+        let ranks = need.replicas.iter().map(|holder| holder.rank);
+        if let Some(best) = ranks.min_by_key(|&rank| (!linked[rank], readers[rank])).filter(|&rank| !linked[rank]) {
+            linked[best] = true;
+            readers[best] += 1;
         }
-        let (supplies, tensors) = (sources.entry(holder.rank).or_default(), [holder.tensor, tensor]);
-        match supplies.last_mut() {
-            Some(keys) if keys.tensors == tensors && keys.heads == heads => keys.halves = &[Some(Kv::K), Some(Kv::V)],
-            _ => supplies.push(Supply { tensors, heads, halves: half }),
+    }
+    linked
+}
+
+/// Where several of `senders` hold the same values, each supplies an equal run of the tensors of each size.
+fn deal(layout: &Layout, mut needs: Vec<Need>, senders: impl Iterator<Item = usize>) -> Sources {
+    let mut sources: Sources = senders.map(|rank| (rank, Vec::new())).collect();
+    needs.sort_by_key(|need| (need.tensor, need.heads.start, need.replicas[0].share));
+    let mut by_replicas = BTreeMap::<(Vec<usize>, u64), Vec<Need>>::new();
+    for mut need in needs {
+        need.replicas.retain(|holder| sources.contains_key(&holder.rank));
+        let ranks = need.replicas.iter().map(|holder| holder.rank).collect();
+        let tensor = &layout.tensors()[need.tensor];
+        let per_block = [Role::Token, Role::Kv, Role::Head, Role::Dim].map(|role| tensor.size(role));
+        by_replicas.entry((ranks, per_block.iter().product::<u64>() * tensor.dtype.bytes())).or_default().push(need);
+    }
+    for ((ranks, _), needs) in by_replicas {
+        let tensors: Vec<_> = needs.chunk_by(|a, b| a.tensor == b.tensor).collect();
+        for (position, need) in
+            tensors.iter().enumerate().flat_map(|(at, needs)| needs.iter().map(move |need| (at, need)))
+        {
+            let holder = need.replicas[position * ranks.len() / tensors.len()];
+            let supply = Supply { tensors: [holder.tensor, need.tensor], heads: need.heads.clone(), halves: need.half };
+            let supplies = sources.entry(holder.rank).or_default();
+            match supplies.last_mut().filter(|keys| keys.tensors == supply.tensors && keys.heads == supply.heads) {
+                Some(keys) => keys.halves = &[Some(Kv::K), Some(Kv::V)],
+                None => supplies.push(supply),
+            }
         }
     }
     sources

@@ -143,7 +143,7 @@ fn pages_of_one_size_and_two_orders_are_never_copied_raw() {
 }
 
 #[test]
-fn replicas_share_the_load_and_every_prefill_rank_has_an_ack_set() {
+fn decode_ranks_spread_over_replicas_and_every_prefill_rank_has_an_ack_set() {
     let ack_sets = |model: &[Spec], prefill, decode| {
         Plan::new(&tp(prefill).layouts(model), &tp(decode).layouts(model)).unwrap().describe().unwrap().ack_sets
     };
@@ -153,6 +153,16 @@ fn replicas_share_the_load_and_every_prefill_rank_has_an_ack_set() {
     assert_eq!(ack_sets(&gqa(2, 4, 8), 8, 4), [[0], [0], [1], [1], [2], [2], [3], [3]]);
     assert_eq!(ack_sets(&gqa(2, 4, 8), 4, 8), [[0, 1], [2, 3], [4, 5], [6, 7]]);
     assert_eq!(ack_sets(&gqa(2, 12, 8), 3, 4), [[0, 1], [1, 2], [2, 3]]);
+}
+
+#[test]
+fn replicas_that_one_rank_acknowledges_each_send_it_some_layers() {
+    let (mut prefill, mut decode) = (Engine::new(&mla(8), &tp(4)), Engine::new(&mla(8), &tp(1)));
+    prefill.offer("r", 40);
+    decode.receive("r", &prefill.address(), 0..40);
+    assert!(prefill.ends(4, Ending::Released).iter().all(|event| event.report.bytes == 2 * 40 * 576));
+    decode.ends(1, Ending::Received);
+    decode.assert_exact();
 }
 
 #[test]

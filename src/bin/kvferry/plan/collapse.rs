@@ -36,7 +36,7 @@ pub fn names(names: &[String]) -> Vec<String> {
 }
 
 /// A layer number is the first part of a name that is all digits.
-fn split_layer(name: &str) -> (String, Option<usize>) {
+pub fn split_layer(name: &str) -> (String, Option<usize>) {
     let mut parts = name.split('.').collect_vec();
     let layer = parts.iter_mut().find_map(|part| part.parse().ok().inspect(|_| *part = "*"));
     (parts.join("."), layer)

@@ -28,7 +28,8 @@ pub fn render(pair: &Pair) -> String {
 
 /// A section for each set of tensors, and in it a line for each part of them that a prefill rank sends.
 fn flows(flows: &[Flow]) -> Table {
-    let sections = grouped(flows, |flow| (&flow.tensors, flow.kv, flow.piece_bytes));
+    let mut sections = grouped(flows, |flow| (&flow.tensors, flow.kv, flow.piece_bytes));
+    sections.sort_by_cached_key(|section| collapse::split_layer(&section[0].tensors[0]));
     let lines = sections.iter().map(|section| {
         let parts = grouped(section.iter().copied(), |flow| (flow.prefill, &flow.heads, flow.decode_interleave));
         parts.iter().map(|readers| flow_line(readers)).collect_vec()
