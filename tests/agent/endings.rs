@@ -124,12 +124,14 @@ fn a_read_that_outlives_its_offer_is_never_received() {
     prefill.offer_with("r", 40, |offer| offer.ready = Some(0));
     decode.receive("r", &prefill.address(), 0..40);
     transfer(&mut prefill, &mut decode, "later on the same link", 0..1);
-    proxy.hold_replies(true);
+    let before = decode.ranks[0].memory();
+    proxy.hold_requests(true);
     prefill.publish("r", 40);
+    eventually("read", || decode.ranks[0].memory() != before);
+    decode.stays_quiet();
     prefill.each(|agent| agent.cancel("r"));
-    prefill.ranks[0].fill("r", "another request", 0..40);
+    proxy.hold_requests(false);
     prefill.ends(1, Ending::Cancelled);
-    proxy.hold_replies(false);
     decode.fails(Code::OfferEnded, &["cancelled"]);
 }
 

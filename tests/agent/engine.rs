@@ -187,7 +187,7 @@ impl Engine {
         self.ranks.iter().for_each(|rank| call(&rank.agent));
     }
 
-    fn events_within(&mut self, count: usize, timeout: Duration) -> Vec<Event> {
+    pub fn events_within(&mut self, count: usize, timeout: Duration) -> Vec<Event> {
         let (deadline, mut events) = (Instant::now() + timeout, Vec::new());
         while events.len() < count && Instant::now() < deadline {
             self.ranks.iter_mut().for_each(|rank| events.extend(std::iter::from_fn(|| rank.poll())));

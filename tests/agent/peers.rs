@@ -41,7 +41,9 @@ fn an_agent_sends_and_receives_at_once_even_with_itself() {
     transfer(&mut right, &mut left, "back", 0..40);
     left.offer("out", 40);
     left.receive_with("in", &left.address(), 0..40, |receive| receive.remote = Some("out".into()));
-    eventually("ended", || left.ranks[0].agent.stats().receives.ended[&Ending::Received] == 2);
+    let endings = left.events_within(2, crate::engine::PATIENCE).into_iter().map(|event| event.kind);
+    assert_eq!(endings.collect::<std::collections::BTreeSet<_>>(), [Ending::Released, Ending::Received].into());
+    left.assert_exact();
 }
 
 #[test]

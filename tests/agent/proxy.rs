@@ -11,6 +11,7 @@ use std::sync::Arc;
 struct State {
     /// How many more bytes may go from the prefill to its callers, or `None` for any number.
     allowance: Option<usize>,
+    holding_requests: bool,
     overheard: Vec<u8>,
     sockets: Vec<TcpStream>,
 }
@@ -48,6 +49,8 @@ impl Proxy {
                 if replies {
                     shared.1.wait_while(&mut state, |state| state.allowance == Some(0));
                     state.allowance = state.allowance.map(|bytes| bytes.saturating_sub(count));
+                } else {
+                    shared.1.wait_while(&mut state, |state| state.holding_requests);
                 }
                 state.overheard.extend(&buffer[..count]);
                 drop(state);
@@ -61,6 +64,11 @@ impl Proxy {
 
     pub fn hold_replies(&self, hold: bool) {
         self.0.0.lock().allowance = hold.then_some(0);
+        self.0.1.notify_all();
+    }
+
+    pub fn hold_requests(&self, hold: bool) {
+        self.0.0.lock().holding_requests = hold;
         self.0.1.notify_all();
     }
 
