@@ -67,20 +67,6 @@ pub(super) fn request(layout: &Layout, blocks: Blocks, tokens: Tokens) -> Result
     Ok((tables, ranges))
 }
 
-/// Checks the tables that a receive writes through.
-pub(super) fn destination(layout: &Layout, tables: &Tables, wanted: &Ranges, zero_rest: bool) -> Result<()> {
-    for (index, (group, given)) in layout.groups().iter().zip(tables.iter().zip(wanted)).enumerate() {
-        let (Some(table), Some(tokens)) = given else { continue };
-        layout.check_table(index, table, tokens)?;
-        let entries = match group.paged() {
-            Some(paged) if zero_rest => paged.local_rows(tokens).start / paged.block_rows()..table.len() as u64,
-            _ => layout.entries(index, tokens),
-        };
-        layout.check_destination(index, table, entries)?;
-    }
-    Ok(())
-}
-
 /// Whether a receive has no use for the offer. A state moves even with an empty range.
 pub(super) fn wants_nothing(layout: &Layout, wanted: &Ranges) -> bool {
     let mut groups = layout.groups().iter().zip(wanted);

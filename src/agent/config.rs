@@ -25,7 +25,7 @@ pub struct Config {
     pub path: Path,
     /// The secret that all members share.
     pub secret: Option<Secret>,
-    /// A file with one secret a line. A peer needs any one of them.
+    /// A file with one secret a line, and comment lines that start with `#`. A peer needs any one of the secrets.
     pub secret_file: Option<PathBuf>,
     /// Listen beyond loopback without a secret.
     pub insecure: bool,

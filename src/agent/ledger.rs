@@ -14,8 +14,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// How many offers that ended before their last `publish` are remembered, so that the rest of those do nothing.
-const CUT_SHORT: usize = 4096;
+/// How many streamed offers are remembered after their ending, so that a late `publish` does nothing.
+const ENDED_STREAMS: usize = 4096;
 
 /// One request, as the progress thread knows it.
 #[derive(Clone)]
@@ -39,7 +39,7 @@ pub(super) struct Live {
 #[derive(Default)]
 pub(super) struct Book {
     pub live: HashMap<Arc<str>, Live>,
-    pub cut_short: VecDeque<Arc<str>>,
+    pub ended_streams: VecDeque<Arc<str>>,
     pub stats: Stats,
     /// Why no call is taken any more.
     pub shut: Option<Error>,
@@ -146,10 +146,10 @@ impl Ledger {
             let _ = rustix::io::read(&self.signal, &mut [0; 8]);
         }
         if let Some(Live { ticket, published: Some(published), .. }) = book.live.remove(event.request.as_str())
-            && !published.is_whole()
+            && published.streamed
         {
-            book.cut_short.truncate(CUT_SHORT - 1);
-            book.cut_short.push_front(ticket.id);
+            book.ended_streams.truncate(ENDED_STREAMS - 1);
+            book.ended_streams.push_front(ticket.id);
         }
         Some(event)
     }

@@ -3,6 +3,7 @@
 mod card;
 mod check;
 mod config;
+mod destination;
 mod driver;
 mod ledger;
 mod published;
@@ -21,6 +22,7 @@ use crate::memory::Gate;
 use crate::protocol::{Key, LONGEST, Order, Terms, Wish};
 use crate::{Buffer, Event, Layout, Result};
 use card::{Card, Membership, Source};
+use destination::Overlays;
 use driver::{Command, Fence, Inbox, Input};
 use ledger::{Ledger, Live, Ticket};
 use parking_lot::Mutex;
@@ -38,6 +40,7 @@ use std::time::{Duration, Instant};
 /// error has started nothing. Every offer and receive that was taken ends in exactly one [`Event`].
 pub struct Agent {
     layout: Layout,
+    overlays: Overlays,
     card: Card,
     card_bytes: Vec<u8>,
     identity: String,
@@ -57,6 +60,7 @@ impl Agent {
     pub fn new(layout: Layout, buffers: Vec<Buffer>, config: Config) -> Result<Self> {
         config.check()?;
         let (secrets, local) = (start::secrets(&config)?, start::local(&layout, buffers, &config)?);
+        let overlays = Overlays::new(&layout, &local.buffers);
         let (listener, address) = start::listen(&config)?;
         let incarnation = u128::from_le_bytes(crate::transport::random()?);
         let card = Card {
@@ -74,6 +78,7 @@ impl Agent {
         tracing::info!("listening as {address}");
         Ok(Self {
             layout,
+            overlays,
             card_bytes: card.to_bytes(),
             card,
             identity: Source { incarnation: Some(incarnation), address }.to_string(),
@@ -120,12 +125,12 @@ impl Agent {
     }
 
     /// Says that more of an offer is computed, and restarts both sides' timeouts.
-    /// It does nothing if the offer has ended before its last token was published.
+    /// It does nothing if a streamed offer has lately ended.
     pub fn publish(&self, request: &str, publish: Publish) -> Result<()> {
         let mut book = self.ledger.book();
         book.check_open()?;
         let Some(Live { ticket, published: Some(published), .. }) = book.live.get_mut(request) else {
-            let ended = book.cut_short.iter().any(|id| **id == *request);
+            let ended = book.ended_streams.iter().any(|id| **id == *request);
             ensure!(ended, Argument, "there is no live offer {request:?} to publish to; offer it first, with `ready`");
             return Ok(());
         };
@@ -141,7 +146,7 @@ impl Agent {
     pub fn receive(&self, request: &str, source: &str, receive: Receive) -> Result<()> {
         let ticket = self.ticket(request, false)?;
         let (tables, tokens) = check::request(&self.layout, receive.blocks, receive.tokens)?;
-        check::destination(&self.layout, &tables, &tokens, receive.zero_rest)?;
+        self.overlays.check(&self.layout, &tables, &tokens, receive.zero_rest)?;
         let order = Order {
             source: Source::parse(source)?.to_string().into(),
             offer: check::id(receive.remote.as_deref().unwrap_or(request))?,
@@ -167,7 +172,7 @@ impl Agent {
     /// Acknowledges the offer `request` at `source` for this rank, even before it is made. There is no event.
     pub fn release(&self, request: &str, source: &str) -> Result<()> {
         let (offer, source) = self.remote_offer(request, source)?;
-        self.inbox.send(Input::Command(Command::Release { source, offer }));
+        self.inbox.send(Input::Command(Command::Release { source, offer, called: Instant::now() }));
         Ok(())
     }
 
@@ -236,7 +241,7 @@ impl Agent {
         let mut device = self.device.lock();
         let device = match &mut *device {
             Some(device) => device,
-            none => none.insert(cuda::open(None, 1)?),
+            none => none.insert(cuda::watch_current()?),
         };
         let (fence, inbox) = (Fence::default(), self.inbox.clone());
         let passed = fence.clone();

@@ -11,6 +11,8 @@ use std::sync::Arc;
 
 #[derive(Clone)]
 pub(super) struct Published {
+    /// Whether the engine said that it would publish.
+    pub streamed: bool,
     held: Ranges,
     tables: Tables,
     /// For each tensor, the tokens that are computed. `None` once all are.
@@ -19,7 +21,8 @@ pub(super) struct Published {
 
 impl Published {
     pub fn new(layout: &Layout, held: Ranges, tables: Tables, ready: Option<u64>) -> Result<Self> {
-        let mut published = Self { held, tables, counts: ready.map(|_| vec![0; layout.tensors().len()]) };
+        let mut published =
+            Self { streamed: ready.is_some(), held, tables, counts: ready.map(|_| vec![0; layout.tensors().len()]) };
         if let Some(ready) = ready {
             published.count(layout, ready, None)?;
         }
@@ -47,10 +50,6 @@ impl Published {
         }
         next.count(layout, tokens, tensors)?;
         next.check_tables(layout).map(|()| next)
-    }
-
-    pub fn is_whole(&self) -> bool {
-        self.counts.is_none()
     }
 
     pub fn snapshot(&self, layout: &Layout) -> Snapshot {

@@ -54,7 +54,7 @@ pub struct LinkStats {
     pub transport: Transport,
     /// Who moves them.
     pub mode: Mode,
-    /// The paths that its tensors take. A link with none carries only acknowledgements.
+    /// The paths that its tensors take. A link with none carries only control messages.
     pub paths: Vec<Path>,
     /// Why these were chosen.
     pub why: String,

@@ -2,7 +2,7 @@
 
 use super::Layout;
 use crate::Result;
-use crate::error::{ensure, error};
+use crate::error::ensure;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -47,19 +47,18 @@ impl Layout {
         Ok(())
     }
 
-    /// Checks that the entries that a receive writes are distinct blocks of the pool. Null blocks are passed over.
-    pub(crate) fn check_destination(&self, group: usize, table: &[i64], entries: Range<u64>) -> Result<()> {
+    /// The blocks that a receive writes at `entries`, each checked against the pool. Null blocks are passed over.
+    pub(crate) fn written<'a>(
+        &self,
+        group: usize,
+        table: &'a [i64],
+        entries: Range<u64>,
+    ) -> Result<impl Iterator<Item = u64> + Clone + use<'a>> {
         let null = self.groups[group].null_block();
-        let written = entries.map(|entry| (entry, table[entry as usize])).filter(|&(_, block)| Some(block) != null);
+        let written =
+            entries.map(|entry| (entry, table[entry as usize])).filter(move |&(_, block)| Some(block) != null);
         written.clone().try_for_each(|(entry, block)| self.check_block(group, entry, block))?;
-        match first_repeat(written.map(|(_, block)| block as u64)) {
-            None => Ok(()),
-            Some(block) => Err(error!(
-                Argument,
-                "block {block} is listed twice in the table of group {:?}; each destination block holds one position",
-                self.groups[group].name
-            )),
-        }
+        Ok(written.map(|(_, block)| block as u64))
     }
 
     #[inline]
@@ -74,19 +73,4 @@ impl Layout {
         );
         Ok(())
     }
-}
-
-/// This runs on the engine's thread, so it uses a bitmap unless the ids are so sparse that sorting is quicker.
-fn first_repeat(mut blocks: impl Iterator<Item = u64> + Clone) -> Option<u64> {
-    let (count, highest) = blocks.clone().fold((0, 0), |(count, highest), block| (count + 1, block.max(highest)));
-    if highest / 64 > count * 16 {
-        let mut sorted: Vec<_> = blocks.collect();
-        sorted.sort_unstable();
-        return sorted.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0]);
-    }
-    let mut seen = vec![0u64; highest as usize / 64 + 1];
-    blocks.find(|block| {
-        let (word, bit) = (&mut seen[*block as usize / 64], 1 << (block % 64));
-        std::mem::replace(word, *word | bit) & bit != 0
-    })
 }

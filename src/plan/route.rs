@@ -50,7 +50,7 @@ impl Route {
         &self.layouts[side as usize]
     }
 
-    /// Whether the receiver only acknowledges this sender.
+    /// Whether no tensor moves on it.
     pub fn is_empty(&self) -> bool {
         self.copies.is_empty()
     }

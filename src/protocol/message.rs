@@ -23,9 +23,9 @@ pub(crate) enum Message {
 pub(crate) enum ToSender {
     /// Claims an offer, and extends its lease.
     Hold { offer: Arc<str>, timeout: Duration },
-    /// Claims an offer, and acknowledges it.
-    Release { offer: Arc<str> },
-    /// A hold that an `Ack` will end. With a wish, it is answered by `Ready` or `Refused`.
+    /// Claims an offer, and acknowledges it. `age` is how long the call waited for the link.
+    Release { offer: Arc<str>, age: Duration },
+    /// A hold that an `Ack` will end. It is answered at once, by `Opened`, `Ready` or `Refused`.
     Open { ticket: Key, offer: Arc<str>, timeout: Duration, wish: Option<Wish> },
     /// Answered by exactly one `Fetched`.
     Fetch { lane: usize, chunk: Chunk },
@@ -35,6 +35,10 @@ pub(crate) enum ToSender {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum ToReceiver {
+    /// The ticket is tied to this use of the offer's id. A wish is answered later, when the offer is made.
+    Opened {
+        ticket: Key,
+    },
     /// Starts the next round: what `progress` adds to the last one may be read. `tables` come only when the receiver
     /// reads the pool itself and they have changed. `published` restarts the receiver's timeout.
     Ready {

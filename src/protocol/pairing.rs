@@ -34,7 +34,9 @@ pub(crate) struct Pairing {
     pub sending: bool,
     /// The decode ranks that the prefill rank waits for.
     pub ack_set: Vec<usize>,
-    /// Empty where the link carries only acknowledgements.
+    /// Whether this link's decode rank is one of them. If not, the link carries only claims and heartbeats.
+    pub acknowledges: bool,
+    /// Empty where the link carries no cache.
     pub parts: Vec<Part>,
     pub chunk_bytes: u64,
     pub transport: Transport,

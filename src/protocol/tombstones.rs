@@ -25,8 +25,9 @@ impl Tombstones {
         }
     }
 
-    pub fn remove(&mut self, offer: &str) {
-        self.endings.remove(offer);
+    /// Returns whether it was there.
+    pub fn remove(&mut self, offer: &str) -> bool {
+        self.endings.remove(offer).is_some()
     }
 
     pub fn get(&self, offer: &str, now: Instant) -> Option<Ending> {

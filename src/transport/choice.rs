@@ -25,7 +25,7 @@ impl Host {
 }
 
 pub(crate) struct Opened {
-    /// `None` for a link that carries only acknowledgements.
+    /// `None` for a link that carries no cache.
     pub channel: Option<Arc<dyn Channel>>,
     pub transport: Transport,
     pub settings: Settings,

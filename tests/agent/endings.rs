@@ -215,3 +215,72 @@ fn the_descriptor_is_readable_exactly_while_events_wait_and_stats_count_them() {
     assert!(!readable());
     assert_eq!(agent.stats().offers.ended, [(Ending::Cancelled, 2)].into());
 }
+
+#[test]
+fn an_id_is_safe_to_use_again_as_soon_as_both_sides_have_polled_its_ending() {
+    let (mut prefill, mut decode, source) = pair(1, 1);
+    let blocks = [&mut prefill, &mut decode].map(|engine| engine.ranks[0].allocate("r", 1));
+    let (sender, receiver) = (&prefill.ranks[0].agent, &decode.ranks[0].agent);
+    // The first round also makes the link.
+    for (round, ending) in (0..2000).zip([Ending::Cancelled, Ending::Received].into_iter().cycle()) {
+        let mut offer = kvferry::Offer::new(blocks[0].clone(), 1);
+        offer.ready = (ending == Ending::Cancelled).then_some(0);
+        sender.offer("r", offer).unwrap();
+        receiver.receive("r", &source, kvferry::Receive::new(blocks[1].clone(), 1)).unwrap();
+        if ending == Ending::Cancelled {
+            [receiver, sender].into_iter().for_each(|agent| agent.cancel("r"));
+        }
+        let event = receiver.poll(PATIENCE).unwrap();
+        assert_eq!(event.kind, ending, "round {round}: {event:?}");
+        sender.poll(PATIENCE).unwrap();
+    }
+}
+
+#[test]
+fn a_release_that_waited_for_its_link_is_not_taken_for_the_ids_next_use() {
+    let (proxy, mut prefill) = Proxy::before(&mla(1), "{}");
+    let mut decode = Engine::new(&mla(1), &tp(1));
+    proxy.hold_requests(true);
+    prefill.offer("r", 40);
+    decode.receive("r", &prefill.address(), 0..40);
+    [&prefill, &decode].into_iter().for_each(|engine| engine.each(|agent| agent.cancel("r")));
+    prefill.ends(1, Ending::Cancelled);
+    decode.ends(1, Ending::Cancelled);
+    prefill.offer("r", 40);
+    proxy.hold_requests(false);
+    prefill.stays_quiet();
+    decode.receive("r", &prefill.address(), 0..40);
+    decode.ends(1, Ending::Received);
+}
+
+#[test]
+fn a_rank_that_tries_again_takes_its_ack_back() {
+    let (mut prefill, mut decode, source) = pair(1, 1);
+    decode.receive_with("r", &source, 0..40, |receive| receive.timeout = QUIET);
+    decode.ends(1, Ending::Failed);
+    decode.receive("r", &source, 0..40);
+    transfer(&mut prefill, &mut decode, "later on the same link", 0..1);
+    prefill.offer("r", 40);
+    decode.ends(1, Ending::Received);
+    prefill.ends(1, Ending::Released);
+}
+
+#[test]
+fn one_ranks_receive_claims_the_offer_on_every_prefill_rank() {
+    let (mut prefill, mut first, source) = pair(2, 2);
+    let mut second = Engine::new(&gqa(2, 4, 8), &tp(2));
+    prefill.offer("r", 40);
+    first.ranks[0].receive("r", &source, 0..40);
+    first.ends(1, Ending::Received);
+    prefill.ends(1, Ending::Released);
+    prefill.stays_quiet();
+    for tokens in [0..40, 40..40] {
+        second.ranks[1].receive("r", &source, tokens);
+        second.fails(Code::Claimed, &["prefill rank 1"]);
+    }
+    second.each(|agent| agent.release("r", &source).unwrap());
+    prefill.stays_quiet();
+    first.ranks[1].receive("r", &source, 0..40);
+    first.ends(1, Ending::Received);
+    prefill.ends(1, Ending::Released);
+}

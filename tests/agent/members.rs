@@ -115,3 +115,21 @@ fn an_ipv6_listener_serves_a_transfer() {
     assert!(prefill.address().starts_with("[::1]:"));
     assert_eq!(transfer(&mut prefill, &mut engine(&Config::default()), "r", 0..10)[0].kind, Ending::Received);
 }
+
+#[test]
+fn a_line_that_two_secrets_happen_to_share_lets_nobody_in() {
+    let file = |text: &str| {
+        let (mut file, mut config) = (tempfile::NamedTempFile::new().unwrap(), Config::default());
+        file.write_all(text.as_bytes()).unwrap();
+        config.secret_file = Some(file.path().into());
+        (config, file)
+    };
+    let (ours, theirs) = (file("# rotate monthly\nthe secret of ours"), file("# rotate monthly\nthe secret of theirs"));
+    for (theirs, ours) in [(&theirs.0, &ours.0), (&secret("header\\ntheirs"), &secret("header\\nours"))] {
+        let (prefill, mut stranger) = (engine(theirs), engine(ours));
+        stranger.receive("r", &prefill.address(), 0..10);
+        stranger.fails(Code::Secret, &["no secret in common"]);
+    }
+    let key = file("-----BEGIN PRIVATE KEY-----\nAAAA\n-----END PRIVATE KEY-----\n");
+    says(Agent::new(Layout::new(), Vec::new(), key.0), Code::Config, &["PEM", "one secret a line"]);
+}

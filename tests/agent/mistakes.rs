@@ -147,3 +147,28 @@ fn a_wrong_table_id_or_source_starts_nothing() {
     says(agent.receive("live", &source, Receive::new(good(), 40)), Code::Argument, &["\"live\" is live"]);
     transfer(&mut prefill, &mut decode, "r", 0..40);
 }
+
+#[test]
+fn tensors_that_lie_over_each_other_cannot_receive_into_one_block() {
+    let (pool, prefill) = (kvferry::alloc(64).unwrap(), Engine::new(&mla(1), &tp(1)));
+    let receive = |second_group: &str, second_block: i64| {
+        let mut layout = Layout::new();
+        ["a", "b"].into_iter().for_each(|group| layout.state_group(group, Default::default()).unwrap());
+        for (name, group) in [("first", "a"), ("second", second_group)] {
+            let shape = [(kvferry::Role::Block, 8), (kvferry::Role::Dim, 8)];
+            layout.tensor(kvferry::Tensor::dense(name, group, kvferry::Dtype::Uint8, &shape)).unwrap();
+        }
+        // SAFETY: the agent keeps the pool alive.
+        let agent =
+            Agent::new(layout, vec![unsafe { kvferry::Buffer::host(pool.as_ptr(), 64) }; 2], Config::default())?;
+        agent.join(&[agent.card()])?;
+        agent.receive(
+            "r",
+            &prefill.address(),
+            Receive::new(Blocks::new().table("a", [3]).table("b", [second_block]), 1),
+        )
+    };
+    receive("b", 4).unwrap();
+    says(receive("b", 3), Code::Argument, &["block 3 is listed twice", "\"a\" and \"b\""]);
+    says(receive("a", 4), Code::Layout, &["\"first\" and \"second\"", "same memory"]);
+}

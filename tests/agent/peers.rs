@@ -134,3 +134,21 @@ fn a_cut_data_stream_fails_the_request_and_the_next_connects_afresh() {
         transfer(&mut prefill, &mut decode, "afresh", 0..40);
     }
 }
+
+#[test]
+fn a_rank_is_missed_even_by_those_that_exchange_no_cache_with_it() {
+    let pair = || (Engine::new(&gqa(2, 4, 8), &tp(2)), Engine::new(&gqa(2, 4, 8), &tp(2)));
+    let (mut prefill, mut decode) = pair();
+    prefill.offer("r", 40);
+    decode.ranks[0].receive("r", &prefill.address(), 0..40);
+    decode.ends(1, Ending::Received);
+    prefill.ends(1, Ending::Released);
+    decode.ranks.remove(0);
+    prefill.fails(Code::PeerLost, &["decode rank 0"]);
+
+    let (mut prefill, mut decode) = pair();
+    decode.ranks[0].receive("r", &prefill.address(), 0..40);
+    transfer(&mut prefill, &mut decode, "later on the same links", 0..1);
+    prefill.ranks.pop();
+    decode.fails(Code::PeerLost, &["prefill rank 1"]);
+}

@@ -104,3 +104,21 @@ fn a_publish_that_is_wrong_changes_nothing_and_one_that_is_late_does_nothing() {
     prefill.ends(1, Ending::Released);
     prefill.publish("r", 40);
 }
+
+#[test]
+fn one_stages_publishes_keep_the_next_stages_offer_alive() {
+    let mut prefill = Engine::new(&mla(2), &Shape { stages: vec![1], ..tp(1) });
+    let (mut decode, timeout) = (Engine::new(&mla(2), &tp(1)), Duration::from_millis(1500));
+    transfer(&mut prefill, &mut decode, "warm", 0..1);
+    prefill.offer_with("r", 9, |offer| (offer.ready, offer.timeout) = (Some(0), timeout));
+    decode.receive_with("r", &prefill.address(), 0..9, |receive| receive.timeout = timeout);
+    prefill.ranks[0].fill("r", "r", 0..9);
+    for tokens in 1..=8 {
+        decode.stays_quiet();
+        prefill.ranks[0].agent.publish("r", Publish::new(tokens)).unwrap();
+    }
+    prefill.publish("r", 9);
+    decode.ends(1, Ending::Received);
+    prefill.ends(2, Ending::Released);
+    prefill.publish("r", 9);
+}

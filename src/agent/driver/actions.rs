@@ -90,11 +90,11 @@ impl Driver {
                 self.lose(link, &error, now);
             }
             (MoveId::Serve { link, lane }, result) => self.sender.on_served(link, lane, result.map(drop)),
-            (MoveId::Expect { link, lane }, result) => self.receiver.on_expected(link, lane, result),
+            (MoveId::Expect { link, lane }, result) => self.receiver.on_expected(link, lane, result, now),
             (MoveId::Pull { link, key, part, bytes }, result) => {
-                self.receiver.on_pulled(link, key, part, bytes, result)
+                self.receiver.on_pulled(link, key, part, bytes, result, now)
             }
-            (MoveId::Zero { key }, result) => self.receiver.on_zeroed(key, result),
+            (MoveId::Zero { key }, result) => self.receiver.on_zeroed(key, result, now),
         }
     }
 }

@@ -6,7 +6,7 @@ use crate::agent::ledger::Ticket;
 use crate::agent::setup::{Connected, Established};
 use crate::protocol::{DeploymentId, Key, MoveId, Order, Snapshot, Terms};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Set once the GPU work of an `after` has finished.
 pub(in crate::agent) type Fence = Arc<OnceLock<Result<()>>>;
@@ -16,7 +16,7 @@ pub(in crate::agent) enum Command {
     Publish { key: Key, snapshot: Snapshot, fence: Option<Fence> },
     Receive { ticket: Ticket, order: Order, fence: Option<Fence> },
     Hold { source: Arc<str>, offer: Arc<str>, timeout: Duration },
-    Release { source: Arc<str>, offer: Arc<str> },
+    Release { source: Arc<str>, offer: Arc<str>, called: Instant },
     Cancel(Key),
     Close,
 }

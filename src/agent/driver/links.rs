@@ -56,25 +56,29 @@ impl Links {
 
     /// Tells the peer why, if it still listens.
     pub fn remove(&mut self, id: LinkId, why: &Error) -> Option<Arc<Pairing>> {
-        self.take(id, why).map(|(pairing, _)| pairing)
+        let (link, why) = (self.take(id)?, why.clone());
+        let pairing = link.pairing.clone();
+        if link.conduit.is_some() {
+            // Unmapping a pool takes time, and a GPU's driver may first wait for the engine's kernels.
+            let _ = std::thread::Builder::new().name("kvferry-unlink".into()).spawn(move || hang_up(link, &why));
+        } else {
+            hang_up(link, &why);
+        }
+        Some(pairing)
     }
 
-    /// The link's mappings are dropped before its peer sees the end.
-    fn take(&mut self, id: LinkId, why: &Error) -> Option<(Arc<Pairing>, Control)> {
-        let Established { mut control, pairing, .. } = self.links.remove(&id)?.established;
-        control.refuse(why);
-        let _ = self.registry.deregister(&mut SourceFd(&control.socket().as_raw_fd()));
-        // A forked child may hold a copy of the descriptor, and the peer must see the end all the same.
-        let _ = control.socket().shutdown(std::net::Shutdown::Write);
+    fn take(&mut self, id: LinkId) -> Option<Established> {
+        let link = self.links.remove(&id)?.established;
+        let _ = self.registry.deregister(&mut SourceFd(&link.control.socket().as_raw_fd()));
         self.unread.remove(&id);
         self.unwritten.remove(&id);
-        Some((pairing, control))
+        Some(link)
     }
 
     /// Waits up to `patience` for the receivers that have mapped the pool to let go of it.
     pub fn remove_all(&mut self, why: &Error, patience: Duration) {
         let (ids, deadline): (Vec<_>, _) = (self.links.keys().copied().collect(), Instant::now() + patience);
-        let ended: Vec<_> = ids.into_iter().filter_map(|id| self.take(id, why)).collect();
+        let ended: Vec<_> = ids.into_iter().filter_map(|id| self.take(id)).map(|link| hang_up(link, why)).collect();
         for (pairing, mut control) in ended {
             let mapped = pairing.sending && pairing.parts.iter().any(|part| part.way.path == Path::Mapped);
             while mapped && Instant::now() < deadline && control.fill().is_ok() {
@@ -176,4 +180,13 @@ impl Links {
     pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
         if self.unread.is_empty() { self.next_check } else { Some(now) }
     }
+}
+
+/// The link's mappings are dropped before its peer sees the end.
+fn hang_up(Established { mut control, pairing, conduit, .. }: Established, why: &Error) -> (Arc<Pairing>, Control) {
+    drop(conduit);
+    control.refuse(why);
+    // A forked child may hold a copy of the descriptor, and the peer must see the end all the same.
+    let _ = control.socket().shutdown(std::net::Shutdown::Write);
+    (pairing, control)
 }

@@ -87,7 +87,8 @@ impl Driver {
         let mut events = Events::with_capacity(256);
         loop {
             let now = Instant::now();
-            if self.closing.is_some_and(|by| by <= now || (self.links.is_flushed() && !self.receiver.is_connecting())) {
+            let settled = || self.requests.is_empty() && self.links.is_flushed() && !self.receiver.is_connecting();
+            if self.closing.is_some_and(|by| by <= now || settled()) {
                 return Ok(());
             }
             let timers = [self.sender.next_deadline(), self.receiver.next_deadline(), self.links.next_deadline(now)];
@@ -121,8 +122,10 @@ impl Driver {
                 self.act();
             }
         }
+        // No earlier than any of them was sent, which the age of a release relies on.
+        let read = Instant::now();
         for (link, message) in messages {
-            if let Err(error) = message.and_then(|message| self.on_message(link, message, now)) {
+            if let Err(error) = message.and_then(|message| self.on_message(link, message, read)) {
                 self.lose(link, &error, now);
             }
             self.act();
@@ -211,7 +214,11 @@ impl Driver {
         let (link, pairing) = self.links.add(established, now)?;
         let LinkStats { transport, mode, paths, why, .. } = LinkStats::new(&pairing);
         let paths: Vec<_> = paths.iter().map(|path| path.as_str()).collect();
-        tracing::info!(%transport, %mode, ?paths, ?why, "linked to {pairing}");
+        if paths.is_empty() {
+            tracing::debug!("linked to {pairing}, for control only");
+        } else {
+            tracing::info!(%transport, %mode, ?paths, ?why, "linked to {pairing}");
+        }
         self.count_links();
         Ok((link, pairing))
     }
@@ -239,7 +246,7 @@ impl Driver {
             self.ledger.book().stats.lost_links += 1;
         }
         self.sender.on_link_lost(link, cause, now);
-        self.receiver.on_link_lost(link, cause);
+        self.receiver.on_link_lost(link, cause, now);
         self.count_links();
     }
 

@@ -30,7 +30,7 @@ impl Driver {
                 self.on_fence(key, now);
             }
             Command::Hold { source, offer, timeout } => self.receiver.hold(&source, offer, timeout, now),
-            Command::Release { source, offer } => self.receiver.release(&source, offer, now),
+            Command::Release { source, offer, called } => self.receiver.release(&source, offer, called, now),
             Command::Cancel(key) => self.cancel(key, now),
             Command::Close => {
                 self.closing = Some(now + LINGER);
@@ -52,7 +52,7 @@ impl Driver {
             |(fence, _): &(Option<Fence>, _)| fence.as_ref().map_or(Some(Ok(())), |fence| fence.get().cloned());
         while let Some(result) = steps.front().and_then(passed) {
             match (steps.pop_front().and_then(|(_, snapshot)| snapshot), result) {
-                (None, result) => self.receiver.on_fence(key, result),
+                (None, result) => self.receiver.on_fence(key, result, now),
                 (Some(snapshot), Ok(())) => self.sender.publish(&ticket.id, snapshot, now),
                 (Some(_), Err(error)) => self.sender.fail(&ticket.id, error, now),
             }
@@ -62,7 +62,7 @@ impl Driver {
     fn cancel(&mut self, key: Key, now: Instant) {
         match self.requests.get(&key).map(|request| &request.ticket) {
             Some(ticket) if ticket.sending => self.sender.cancel(&ticket.id, now),
-            _ => self.receiver.cancel(key),
+            _ => self.receiver.cancel(key, now),
         }
     }
 }

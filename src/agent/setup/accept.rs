@@ -62,7 +62,8 @@ impl Setup {
         );
         let planned = planned(control, own, deployment, slot)?;
         let ack_set = planned.plan.ack_set(own.rank);
-        ensure!(ack_set.contains(&rank), Protocol, "decode rank {rank} is not in this rank's ACK set {ack_set:?}");
+        let (acknowledges, ranks) = (ack_set.contains(&rank), planned.addresses.len());
+        ensure!(rank < ranks, Protocol, "it calls itself rank {rank} of {ranks}");
         ensure!((1..=crate::protocol::LANES).contains(&streams), Protocol, "it asks for {streams} streams");
 
         let (route, ours) = (planned.plan.route(own.rank, rank)?, self.spaces());
@@ -75,7 +76,19 @@ impl Setup {
         control.say(&())?;
         let (address, transport, mode) = (planned.addresses[rank].clone(), opened.transport, opened.settings.mode);
         Ok((
-            Pairing { deployment, rank, address, sending: true, ack_set, parts, chunk_bytes, transport, mode, why },
+            Pairing {
+                deployment,
+                rank,
+                address,
+                sending: true,
+                ack_set,
+                acknowledges,
+                parts,
+                chunk_bytes,
+                transport,
+                mode,
+                why,
+            },
             conduit,
         ))
     }

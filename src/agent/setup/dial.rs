@@ -13,6 +13,9 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
+/// How many links come up side by side.
+const AT_ONCE: usize = 16;
+
 /// All of this rank's links to one prefill deployment.
 pub(in crate::agent) struct Connected {
     pub links: Vec<Established>,
@@ -34,7 +37,7 @@ impl Setup {
         Ok(deployment)
     }
 
-    /// Plans against a prefill deployment, and links to each rank that this one acknowledges.
+    /// Plans against a prefill deployment, and links to each of its ranks, since losing any one loses them all.
     pub fn connect(&self, prefill: &Deployment) -> Result<Connected> {
         let own = self.joined.wait(Duration::ZERO)?;
         let plan = Plan::shared(prefill.layouts.clone(), own.deployment.layouts.clone())?;
@@ -46,15 +49,17 @@ impl Setup {
             let linked = self.link(prefill, rank, &own, &plan);
             linked.map_err(|error| unreachable(error, format_args!("prefill rank {rank} at {address}")))
         };
-        let links = std::thread::scope(|scope| {
-            let start = |rank| std::thread::Builder::new().spawn_scoped(scope, move || link(rank));
-            let threads: Vec<_> = plan.senders(own.rank).map(start).collect();
-            let finished = threads.into_iter().map(|thread| {
-                let thread = thread.map_err(|cause| error!(System, "cannot start a thread to connect: {cause}"))?;
-                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            });
-            finished.collect::<Result<_>>()
-        })?;
+        let mut links = Vec::new();
+        for first in (0..prefill.cards.len()).step_by(AT_ONCE) {
+            std::thread::scope(|scope| {
+                let start = |rank| std::thread::Builder::new().spawn_scoped(scope, move || link(rank));
+                let threads: Vec<_> = (first..prefill.cards.len()).take(AT_ONCE).map(start).collect();
+                threads.into_iter().try_for_each(|thread| {
+                    let thread = thread.map_err(|cause| error!(System, "cannot start a thread to connect: {cause}"))?;
+                    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(|link| links.push(link))
+                })
+            })?;
+        }
         Ok(Connected { links, rest })
     }
 
@@ -96,6 +101,7 @@ impl Setup {
                 address: prefill.cards[rank].address.clone(),
                 sending: false,
                 ack_set: plan.ack_set(rank),
+                acknowledges: plan.senders(own.rank).any(|sender| sender == rank),
                 parts,
                 chunk_bytes,
                 transport: opened.transport,
@@ -126,5 +132,5 @@ impl Setup {
 fn unreachable(error: Error, peer: std::fmt::Arguments<'_>) -> Error {
     let error =
         if matches!(error.code(), Code::PeerLost | Code::Closed) { error!(Unreachable, "{error}") } else { error };
-    error.within(format_args!("cannot connect to {peer}"))
+    error.within(format_args!("cannot link to {peer}"))
 }

@@ -41,7 +41,8 @@ struct Launch {
 }
 
 pub(super) struct Engine {
-    launcher: Launcher,
+    /// `None` where it only watches events.
+    launcher: Option<Launcher>,
     free: Vec<Slot>,
     /// Each with the first byte that is not launched.
     jobs: VecDeque<(Arc<Job>, u64)>,
@@ -50,7 +51,7 @@ pub(super) struct Engine {
 }
 
 impl Engine {
-    pub fn new(launcher: Launcher, free: Vec<Slot>) -> Self {
+    pub fn new(launcher: Option<Launcher>, free: Vec<Slot>) -> Self {
         Self { launcher, free, jobs: VecDeque::new(), launches: VecDeque::new(), fences: Vec::new() }
     }
 
@@ -97,14 +98,14 @@ impl Engine {
     }
 
     unsafe fn feed(&mut self) {
-        while let Some(slot) = self.free.last()
+        while let Some((launcher, slot)) = self.launcher.as_ref().zip(self.free.last())
             && let Some((job, start)) = self.jobs.pop_front()
         {
             if start == job.to.len() || job.completion.has_failed() {
                 continue;
             }
             // SAFETY: the caller's promise, and the slot is free.
-            match unsafe { self.launch(&job, start, slot) } {
+            match unsafe { job.launch(launcher, start, slot) } {
                 Err(error) => job.completion.add(Err(error)),
                 Ok((accesses, end)) => {
                     self.jobs.extend((end < job.to.len()).then(|| (job.clone(), end)));
@@ -113,13 +114,15 @@ impl Engine {
             }
         }
     }
+}
 
+impl Job {
     /// Returns the accesses to hold until the launch has finished, and where its slice ends.
-    unsafe fn launch(&self, job: &Job, start: u64, slot: &Slot) -> Result<(Vec<Access>, u64)> {
-        let table = Table::new(job.from.as_ref(), &job.to, start..job.to.len().min(start + self.launcher.slice_bytes))?;
-        let accesses = job.from.iter().chain([&job.to]).map(Extent::enter).collect::<Result<_>>()?;
+    unsafe fn launch(&self, launcher: &Launcher, start: u64, slot: &Slot) -> Result<(Vec<Access>, u64)> {
+        let table = Table::new(self.from.as_ref(), &self.to, start..self.to.len().min(start + launcher.slice_bytes))?;
+        let accesses = self.from.iter().chain([&self.to]).map(Extent::enter).collect::<Result<_>>()?;
         // SAFETY: the table names only bytes of the job's extents, which the accesses keep valid.
-        unsafe { self.launcher.launch(&table, slot)? };
+        unsafe { launcher.launch(&table, slot)? };
         Ok((accesses, start + table.covered))
     }
 }

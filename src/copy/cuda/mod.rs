@@ -22,13 +22,20 @@ use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-/// Opens the GPU with `ordinal`, or else the one whose context is current on this thread. Its kernels take at most
-/// `multiprocessors`, or all for 0.
-pub(crate) fn open(ordinal: Option<u32>, multiprocessors: u32) -> Result<Arc<dyn Device>> {
-    let context = Context::retain(ordinal)?;
+/// Opens a GPU. Its kernels take at most `multiprocessors`, or all for 0.
+pub(crate) fn open(ordinal: u32, multiprocessors: u32) -> Result<Arc<dyn Device>> {
+    let context = Context::retain(Some(ordinal))?;
     let slots = (0..SLOTS).map(|_| Slot::new(&context)).collect::<Result<_>>()?;
-    let (engine, (tasks, queue)) =
-        (Engine::new(Launcher::new(&context, multiprocessors)?, slots), crossbeam_channel::unbounded());
+    start(Engine::new(Some(Launcher::new(&context, multiprocessors)?), slots), context)
+}
+
+/// Opens the GPU whose context is current on this thread, for `after` alone. That loads nothing, and so never waits.
+pub(crate) fn watch_current() -> Result<Arc<dyn Device>> {
+    start(Engine::new(None, Vec::new()), Context::retain(None)?)
+}
+
+fn start(engine: Engine, context: Arc<Context>) -> Result<Arc<dyn Device>> {
+    let (tasks, queue) = crossbeam_channel::unbounded();
     let current = context.clone();
     let run = move || {
         let _ = current.with(|| {

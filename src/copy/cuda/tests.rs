@@ -13,7 +13,7 @@ use std::sync::{Arc, LazyLock};
 
 fn copier(multiprocessors: u32) -> Copier {
     crate::support::gpu::bind();
-    Copier { workers: Workers::new(2), device: Some(super::open(Some(0), multiprocessors).unwrap()) }
+    Copier { workers: Workers::new(2), device: Some(super::open(0, multiprocessors).unwrap()) }
 }
 
 /// Both sides' memory before a copy, and their views of it.

@@ -1,6 +1,7 @@
 //! Drives a decode rank's receives, holds and releases, over its links to any number of prefill deployments.
 
 mod lanes;
+mod leg;
 mod peers;
 mod receive;
 
@@ -11,9 +12,9 @@ use super::message::{ToReceiver, ToSender};
 use super::timers::Timers;
 use super::{Action, DeploymentId, Ending, Key, LinkId, Pairing};
 use crate::error::error;
-use crate::{Error, Result};
+use crate::{Code, Error, Result};
 use lanes::Lanes;
-use peers::{Intent, Lookup, Peers};
+use peers::{Call, Intent, Lookup, Peers};
 use receive::Receive;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -38,34 +39,33 @@ pub(crate) struct Receiver {
 
 impl Receiver {
     pub fn receive(&mut self, key: Key, order: Order, now: Instant) {
-        let (source, intent) = (order.source.clone(), Intent::Receive(key, order.offer.clone()));
-        let receive = Receive::new(key, order, now);
+        let (source, offer, receive) = (order.source.clone(), order.offer.clone(), Receive::new(key, order, now));
         self.timers.set(&key, receive.deadline);
         self.receives.insert(key, receive);
-        self.pursue(&source, intent, now);
+        self.pursue(&source, Intent { offer, called: now, call: Call::Receive(key) }, now);
     }
 
     pub fn hold(&mut self, source: &Arc<str>, offer: Arc<str>, timeout: Duration, now: Instant) {
-        self.pursue(source, Intent::Hold(offer, now + timeout), now);
+        self.pursue(source, Intent { offer, called: now, call: Call::Hold(timeout) }, now);
     }
 
-    pub fn release(&mut self, source: &Arc<str>, offer: Arc<str>, now: Instant) {
-        self.pursue(source, Intent::Release(offer), now);
+    pub fn release(&mut self, source: &Arc<str>, offer: Arc<str>, called: Instant, now: Instant) {
+        self.pursue(source, Intent { offer, called, call: Call::Release }, now);
     }
 
-    pub fn cancel(&mut self, key: Key) {
-        self.end(key, Ok(Ending::Cancelled));
+    pub fn cancel(&mut self, key: Key, now: Instant) {
+        self.decide(key, Ok(Ending::Cancelled), now);
     }
 
     /// The GPU work that a receive comes after has finished.
-    pub fn on_fence(&mut self, key: Key, result: Result<()>) {
-        self.step(key, |receive| result.map(|()| receive.order.fenced = false));
+    pub fn on_fence(&mut self, key: Key, result: Result<()>, now: Instant) {
+        self.step(key, now, |receive| result.map(|()| receive.order.fenced = false));
     }
 
     /// Returns whether links to the deployment must now be made.
     pub fn on_discovered(&mut self, source: &Arc<str>, found: Result<DeploymentId>, now: Instant) -> bool {
         let waiting = self.peers.take_discovering(source);
-        let Ok(deployment) = found.map_err(|error| self.give_up(&waiting, &error)) else { return false };
+        let Ok(deployment) = found.map_err(|error| self.give_up(&waiting, &error, now)) else { return false };
         let new = self.peers.learn(source.clone(), deployment);
         waiting.into_iter().for_each(|intent| self.pursue(source, intent, now));
         new
@@ -83,7 +83,7 @@ impl Receiver {
             }
             Err(error) => {
                 let waiting = self.peers.forget(&deployment);
-                self.give_up(&waiting, &error);
+                self.give_up(&waiting, &error, now);
             }
         }
     }
@@ -92,57 +92,63 @@ impl Receiver {
     pub fn on_message(&mut self, link: LinkId, message: ToReceiver, now: Instant) -> Result<()> {
         let Some(state) = self.links.get_mut(&link) else { return Ok(()) };
         match message {
+            ToReceiver::Opened { ticket } => self.step(ticket, now, |receive| receive.on_opened(link)),
             ToReceiver::Ready { ticket, progress, tables, published } => {
                 if let Some(receive) = self.receives.get_mut(&ticket).filter(|_| published) {
-                    receive.deadline = now + receive.order.timeout;
+                    receive.on_published(now, &mut self.actions);
                     self.timers.set(&ticket, receive.deadline);
                 }
-                self.step(ticket, |receive| receive.on_ready(link, progress, tables));
+                self.step(ticket, now, |receive| receive.leg(link)?.on_ready(progress, tables));
             }
             ToReceiver::Fetched { lane, result } => {
                 state.lanes.on_fetched(lane)?;
                 self.actions.push(Action::Arrived { link, lane, result });
                 state.lanes.fill(&mut self.actions);
             }
-            ToReceiver::Confirmed { ticket } => self.step(ticket, |receive| receive.on_confirmed(link)),
+            ToReceiver::Confirmed { ticket } => self.step(ticket, now, |receive| receive.leg(link)?.on_confirmed()),
             ToReceiver::Refused { ticket, error } => {
                 let error = error.within(format_args!("refused by {}", state.pairing));
-                self.step(ticket, |receive| if receive.needs(link) { Err(error) } else { Ok(()) });
+                self.step(ticket, now, |receive| receive.on_refused(link, error));
             }
         }
         Ok(())
     }
 
-    pub fn on_expected(&mut self, link: LinkId, lane: usize, result: Result<u64>) {
+    pub fn on_expected(&mut self, link: LinkId, lane: usize, result: Result<u64>, now: Instant) {
         let Some(chunk) = self.links.get_mut(&link).and_then(|link| link.lanes.on_moved(lane)) else { return };
-        self.on_pulled(link, chunk.ticket, chunk.part, chunk.bytes.end - chunk.bytes.start, result);
+        self.on_pulled(link, chunk.ticket, chunk.part, chunk.bytes.end - chunk.bytes.start, result, now);
         self.links.entry(link).and_modify(|link| link.lanes.fill(&mut self.actions));
     }
 
-    pub fn on_pulled(&mut self, link: LinkId, key: Key, part: usize, bytes: u64, result: Result<u64>) {
-        self.step(key, |receive| receive.on_moved(link, part, bytes, result?));
+    pub fn on_pulled(&mut self, link: LinkId, key: Key, part: usize, bytes: u64, result: Result<u64>, now: Instant) {
+        self.step(key, now, |receive| {
+            receive.leg(link)?.on_moved(part, bytes, result?);
+            Ok(())
+        });
     }
 
-    pub fn on_zeroed(&mut self, key: Key, result: Result<u64>) {
-        self.step(key, |receive| result.map(|_| receive.on_zeroed()));
+    pub fn on_zeroed(&mut self, key: Key, result: Result<u64>, now: Instant) {
+        self.step(key, now, |receive| result.map(|_| receive.on_zeroed()));
     }
 
-    pub fn on_link_lost(&mut self, link: LinkId, cause: &Error) {
+    pub fn on_link_lost(&mut self, link: LinkId, cause: &Error, now: Instant) {
         let Some(Link { pairing, .. }) = self.links.remove(&link) else { return };
         if let Some(session) = self.peers.current(&pairing.deployment, link) {
             self.peers.forget(&pairing.deployment);
             self.retired.push(session);
         }
-        let failed = self.receives.iter().filter(|(_, receive)| receive.needs(link)).map(|(&key, _)| key);
-        for key in failed.collect::<Vec<_>>() {
-            self.end(key, Err(error!(PeerLost, "lost {pairing}: {cause}")));
+        let (orderly, error) = (cause.code() == Code::Closed, error!(PeerLost, "lost {pairing}: {cause}"));
+        let linked = self.receives.iter().filter(|(_, receive)| receive.links().any(|own| own == link));
+        for key in linked.map(|(&key, _)| key).collect::<Vec<_>>() {
+            self.step(key, now, |receive| receive.on_link_lost(link, orderly, &error));
         }
         self.close_retired();
     }
 
     pub fn on_time(&mut self, now: Instant) {
         while let Some(key) = self.timers.pop_due(now) {
-            self.step(key, |receive| Err(receive.timed_out()));
+            self.drop_jobs(key);
+            self.end(key);
         }
     }
 
@@ -163,33 +169,36 @@ impl Receiver {
         }
     }
 
-    fn carry_out(&mut self, session: &Arc<Session>, intent: Intent, now: Instant) {
-        let message = match intent {
-            Intent::Receive(key, _) if let Some(receive) = self.receives.get_mut(&key) => {
+    fn carry_out(&mut self, session: &Arc<Session>, Intent { offer, called, call }: Intent, now: Instant) {
+        let age = now.saturating_duration_since(called);
+        let message = match call {
+            Call::Receive(key) if let Some(receive) = self.receives.get_mut(&key) => {
                 receive.open(session.clone(), now, &mut self.actions);
-                return self.step(key, |_| Ok(()));
+                return self.step(key, now, |_| Ok(()));
             }
             // A receive that ended while its links came up still owes its ACK.
-            Intent::Receive(_, offer) | Intent::Release(offer) => ToSender::Release { offer },
-            Intent::Hold(offer, until) => ToSender::Hold { offer, timeout: until.saturating_duration_since(now) },
+            Call::Receive(_) | Call::Release => ToSender::Release { offer, age },
+            Call::Hold(timeout) => ToSender::Hold { offer, timeout: timeout.saturating_sub(age) },
         };
         self.actions.extend(session.links.iter().map(|&(link, _)| Action::to_sender(link, message.clone())));
     }
 
-    fn give_up(&mut self, waiting: &[Intent], error: &Error) {
+    fn give_up(&mut self, waiting: &[Intent], error: &Error, now: Instant) {
         for intent in waiting {
-            if let Intent::Receive(key, _) = intent {
-                self.end(*key, Err(error.clone()));
+            if let Call::Receive(key) = intent.call {
+                self.decide(key, Err(error.clone()), now);
+                self.end(key);
             }
         }
     }
 
     /// Applies `change` to a receive that is still live, and takes it as far as it can go. An error fails it.
-    fn step(&mut self, key: Key, change: impl FnOnce(&mut Receive) -> Result<()>) {
+    fn step(&mut self, key: Key, now: Instant, change: impl FnOnce(&mut Receive) -> Result<()>) {
         let Some(receive) = self.receives.get_mut(&key) else { return };
         match change(receive).and_then(|()| receive.advance(&mut self.actions)) {
-            Err(error) => self.end(key, Err(error)),
-            Ok(_) if receive.is_received() => self.end(key, Ok(Ending::Received)),
+            Err(error) => self.decide(key, Err(error), now),
+            Ok(_) if receive.is_received() => self.decide(key, Ok(Ending::Received), now),
+            Ok(_) if receive.may_end() => self.end(key),
             Ok(jobs) => {
                 for (link, job) in jobs {
                     if let Some(link) = self.links.get_mut(&link) {
@@ -201,22 +210,32 @@ impl Receiver {
         }
     }
 
-    fn end(&mut self, key: Key, result: Result<Ending>) {
+    fn decide(&mut self, key: Key, verdict: Result<Ending>, now: Instant) {
+        if verdict != Ok(Ending::Received) {
+            self.drop_jobs(key);
+        }
+        let Some(receive) = self.receives.get_mut(&key) else { return };
+        receive.decide(verdict, now);
+        if receive.may_end() { self.end(key) } else { self.timers.set(&key, receive.deadline) }
+    }
+
+    fn drop_jobs(&mut self, key: Key) {
+        for link in self.receives.get(&key).into_iter().flat_map(Receive::links) {
+            self.links.entry(link).and_modify(|link| link.lanes.drop_jobs_of(key));
+        }
+    }
+
+    fn end(&mut self, key: Key) {
         let Some(receive) = self.receives.remove(&key) else { return };
         self.timers.remove(&key);
-        if result != Ok(Ending::Received) {
-            for link in receive.links() {
-                self.links.entry(link).and_modify(|link| link.lanes.drop_jobs_of(key));
-            }
-        }
-        receive.end(result, &mut self.actions);
+        receive.end(&mut self.actions);
         self.close_retired();
     }
 
     fn close_retired(&mut self) {
         for session in self.retired.extract_if(.., |session| Arc::strong_count(session) == 1) {
             for (link, _) in session.links.iter().filter(|(link, _)| self.links.remove(link).is_some()) {
-                self.actions.push(Action::Close(*link, error!(PeerLost, "it lost another rank of this deployment")));
+                self.actions.push(Action::Close(*link, error!(Closed, "it lost another rank of this deployment")));
             }
         }
     }

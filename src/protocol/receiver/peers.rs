@@ -4,9 +4,9 @@ use crate::plan::Rest;
 use crate::protocol::{DeploymentId, Key, LinkId, Pairing};
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-/// This rank's links to one prefill deployment: one for each rank that it acknowledges.
+/// This rank's links to one prefill deployment: one for each of its ranks.
 #[derive(Debug)]
 pub(crate) struct Session {
     pub links: Vec<(LinkId, Arc<Pairing>)>,
@@ -15,10 +15,16 @@ pub(crate) struct Session {
 }
 
 /// A call that needs a session.
-pub(super) enum Intent {
-    Receive(Key, Arc<str>),
-    Hold(Arc<str>, Instant),
-    Release(Arc<str>),
+pub(super) struct Intent {
+    pub offer: Arc<str>,
+    pub called: Instant,
+    pub call: Call,
+}
+
+pub(super) enum Call {
+    Receive(Key),
+    Hold(Duration),
+    Release,
 }
 
 enum Source {

@@ -4,16 +4,19 @@
 //! reads what is ready, round by round, and asks its sender to confirm that the offer outlived the reading.
 
 use super::lanes::Job;
+use super::leg::{Leg, Stage};
 use super::peers::Session;
-use crate::Error;
-use crate::Result;
 use crate::error::error;
 use crate::layout::Tables;
-use crate::plan::{Progress, Side};
 use crate::protocol::message::{Tally, ToSender};
-use crate::protocol::{Action, Ending, Key, LinkId, Load, Outcome, Pairing, Wish};
+use crate::protocol::{Action, Ending, Key, LinkId, Load, Outcome, Wish};
+use crate::{Code, Error, Result};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+/// How long an ending waits for every sender to have heard of the receive. After that event the engine may use the id
+/// again, and an `Open` that is still on its way would be taken for the new offer's.
+const HEARING: Duration = Duration::from_millis(250);
 
 /// What the engine asked for.
 #[derive(Debug)]
@@ -30,110 +33,111 @@ pub(crate) struct Order {
     pub fenced: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    /// It reads nothing, and is acknowledged at the end.
-    Bystander,
-    Opening,
-    Reading,
-    Confirming,
-    Confirmed,
-}
-
-struct Leg {
-    link: LinkId,
-    pairing: Arc<Pairing>,
-    stage: Stage,
-    /// Round `n` runs from entry `n` to entry `n + 1`.
-    rounds: Vec<Arc<Progress>>,
-    started: usize,
-    /// The sender's.
-    tables: Tables,
-    unmoved: u64,
-    moved: Tally,
-}
-
 pub(super) struct Receive {
     key: Key,
     pub order: Order,
     pub deadline: Instant,
+    /// The deadline that every prefill rank has been asked to hold its offer until.
+    leased: Instant,
     session: Option<Arc<Session>>,
     legs: Vec<Leg>,
     /// How many zeroing moves are under way, once writing has begun.
     zeroing: Option<usize>,
+    /// How it ends, once that is decided.
+    verdict: Option<Result<Ending>>,
 }
 
 impl Receive {
     pub fn new(key: Key, order: Order, now: Instant) -> Self {
-        Self { key, deadline: now + order.timeout, order, session: None, legs: Vec::new(), zeroing: None }
+        let deadline = now + order.timeout;
+        Self { key, deadline, leased: deadline, order, session: None, legs: Vec::new(), zeroing: None, verdict: None }
     }
 
+    /// Opens a leg to each rank that waits for our ACK, and then claims the other ranks' offers too.
     pub fn open(&mut self, session: Arc<Session>, now: Instant, actions: &mut Vec<Action>) {
-        let timeout = self.deadline.saturating_duration_since(now);
+        let (ticket, offer, timeout) = (self.key, &self.order.offer, self.leased.saturating_duration_since(now));
+        let mut holds = Vec::new();
         for (link, pairing) in session.links.iter().cloned() {
-            let wish = (!self.order.ack_only && !pairing.parts.is_empty()).then(|| self.order.wish.clone());
-            let stage = if wish.is_some() { Stage::Opening } else { Stage::Bystander };
-            let (ticket, offer) = (self.key, self.order.offer.clone());
-            actions.push(Action::to_sender(link, ToSender::Open { ticket, offer, timeout, wish }));
-            let (rounds, tables, moved) = (vec![Arc::default()], Tables::new(), Tally::default());
-            self.legs.push(Leg { link, pairing, stage, rounds, started: 0, tables, unmoved: 0, moved });
+            if !pairing.acknowledges {
+                holds.push(Action::to_sender(link, ToSender::Hold { offer: offer.clone(), timeout }));
+                continue;
+            }
+            let reads = !self.order.ack_only && !pairing.parts.is_empty() && self.verdict.is_none();
+            let wish = reads.then(|| self.order.wish.clone());
+            actions.push(Action::to_sender(link, ToSender::Open { ticket, offer: offer.clone(), timeout, wish }));
+            self.legs.push(Leg::new(
+                link,
+                pairing,
+                if reads || self.order.ack_only { Stage::Opening } else { Stage::Bystander },
+            ));
         }
+        actions.append(&mut holds);
         self.session = Some(session);
     }
 
     pub fn links(&self) -> impl Iterator<Item = LinkId> {
-        self.legs.iter().map(|leg| leg.link)
+        self.session.iter().flat_map(|session| &session.links).map(|&(link, _)| link)
     }
 
-    /// Whether losing `link` fails it. A sender that has confirmed is no longer needed.
-    pub fn needs(&self, link: LinkId) -> bool {
-        !self.is_confirmed() && self.legs.iter().any(|leg| leg.link == link && leg.stage != Stage::Confirmed)
+    pub fn leg(&mut self, link: LinkId) -> Result<&mut Leg> {
+        self.legs.iter_mut().find(|leg| leg.link == link).ok_or_else(|| error!(Protocol, "a sender spoke unasked"))
     }
 
-    fn is_confirmed(&self) -> bool {
-        self.legs.iter().all(|leg| matches!(leg.stage, Stage::Bystander | Stage::Confirmed))
+    fn has_reached(&self, stage: Stage) -> bool {
+        self.session.is_some() && self.legs.iter().all(|leg| leg.stage >= stage)
     }
 
-    pub fn is_received(&self) -> bool {
-        self.zeroing == Some(0) && self.is_confirmed()
-    }
-
-    fn leg(&mut self, link: LinkId, stages: &[Stage]) -> Result<&mut Leg> {
-        let leg = self.legs.iter_mut().find(|leg| leg.link == link && stages.contains(&leg.stage));
-        leg.ok_or_else(|| error!(Protocol, "a sender spoke out of turn"))
-    }
-
-    pub fn on_ready(&mut self, link: LinkId, progress: Arc<Progress>, tables: Option<Tables>) -> Result<()> {
-        let leg = self.leg(link, &[Stage::Opening, Stage::Reading])?;
-        leg.stage = Stage::Reading;
-        leg.rounds.push(progress);
-        if let Some(tables) = tables {
-            leg.tables = tables;
+    pub fn on_opened(&mut self, link: LinkId) -> Result<()> {
+        let (ack_only, leg) = (self.order.ack_only, self.leg(link)?);
+        leg.unanswered = false;
+        if ack_only {
+            leg.stage = Stage::Bystander;
         }
         Ok(())
     }
 
-    pub fn on_moved(&mut self, link: LinkId, part: usize, bytes: u64, operations: u64) -> Result<()> {
-        let leg = self.leg(link, &[Stage::Reading])?;
-        leg.unmoved -= bytes;
-        leg.moved.count(leg.pairing.parts[part].way.path, bytes);
-        leg.moved.operations += operations;
-        Ok(())
+    /// A replica that it does not read may well have ended its offer.
+    pub fn on_refused(&mut self, link: LinkId, error: Error) -> Result<()> {
+        let leg = self.leg(link)?;
+        leg.unanswered = false;
+        if leg.stage < Stage::Confirmed || error.code() == Code::Claimed { Err(error) } else { Ok(()) }
+    }
+
+    /// Restarts the timeout. Ranks that publish later, such as the next pipeline stage, must outlast it too.
+    pub fn on_published(&mut self, now: Instant, actions: &mut Vec<Action>) {
+        if self.verdict.is_none() {
+            self.deadline = now + self.order.timeout;
+        }
+        if self.leased < self.deadline && self.links().count() > 1 {
+            // With a margin, so that few publishes need this.
+            let (offer, timeout) = (&self.order.offer, self.order.timeout + self.order.timeout / 8);
+            actions.extend(
+                self.links().map(|link| Action::to_sender(link, ToSender::Hold { offer: offer.clone(), timeout })),
+            );
+            self.leased = now + timeout;
+        }
     }
 
     pub fn on_zeroed(&mut self) {
         self.zeroing = self.zeroing.map(|moves| moves - 1);
     }
 
-    pub fn on_confirmed(&mut self, link: LinkId) -> Result<()> {
-        self.leg(link, &[Stage::Confirming]).map(|leg| leg.stage = Stage::Confirmed)
+    /// Losing any rank fails it, unless it has read all that it wants, or reads all else and that rank closed in good
+    /// order. A sender's word may still be unread when the end of its neighbour's link is seen.
+    pub fn on_link_lost(&mut self, link: LinkId, orderly: bool, error: &Error) -> Result<()> {
+        let needed = self.leg(link).is_ok_and(|leg| {
+            leg.unanswered = false;
+            leg.stage < Stage::Confirmed
+        });
+        let spared = self.has_reached(if orderly { Stage::Reading } else { Stage::Confirming });
+        if needed || !spared { Err(error.clone()) } else { Ok(()) }
     }
 
     /// Starts whatever can start. What needs lanes is returned.
     pub fn advance(&mut self, actions: &mut Vec<Action>) -> Result<Vec<(LinkId, Job)>> {
         let (key, order, mut jobs) = (self.key, &self.order, Vec::new());
-        let granted = self.legs.iter().all(|leg| leg.stage != Stage::Opening);
-        let Some(session) = self.session.as_ref().filter(|_| granted && !order.fenced) else { return Ok(jobs) };
+        let may_write = self.has_reached(Stage::Reading) && !order.fenced && self.verdict.is_none();
+        let Some(session) = self.session.as_ref().filter(|_| may_write) else { return Ok(jobs) };
         if self.zeroing.is_none() {
             let rests = if order.zero_rest { &session.rest[..] } else { &[] };
             for rest in rests {
@@ -141,21 +145,27 @@ impl Receive {
             }
             self.zeroing = Some(rests.len());
         }
-        for leg in self.legs.iter_mut().filter(|leg| leg.stage == Stage::Reading) {
-            while leg.started + 1 < leg.rounds.len() {
-                leg.start_round(key, order, actions, &mut jobs)?;
-            }
-            if leg.unmoved == 0 && leg.rounds[leg.started].is_whole() {
-                leg.stage = Stage::Confirming;
-                actions.push(leg.ack(key, true));
-            }
-        }
+        self.legs.iter_mut().try_for_each(|leg| leg.advance(key, order, actions, &mut jobs))?;
         Ok(jobs)
     }
 
-    /// Acknowledges every sender that is still waiting, whatever the ending.
-    pub fn end(self, result: Result<Ending>, actions: &mut Vec<Action>) {
-        let mut moved = Tally::default();
+    pub fn is_received(&self) -> bool {
+        self.zeroing == Some(0) && self.has_reached(Stage::Confirmed)
+    }
+
+    /// The first verdict stands.
+    pub fn decide(&mut self, verdict: Result<Ending>, now: Instant) {
+        self.verdict.get_or_insert(verdict);
+        self.deadline = self.deadline.min(now + HEARING);
+    }
+
+    pub fn may_end(&self) -> bool {
+        self.verdict.is_some() && self.session.is_some() && self.legs.iter().all(|leg| !leg.unanswered)
+    }
+
+    /// Acknowledges every sender that is still waiting, whatever the ending. Without a verdict, it has timed out.
+    pub fn end(mut self, actions: &mut Vec<Action>) {
+        let (result, mut moved) = (self.verdict.take().unwrap_or_else(|| Err(self.timed_out())), Tally::default());
         for leg in &self.legs {
             moved.add(&leg.moved);
             if !matches!(leg.stage, Stage::Confirming | Stage::Confirmed) {
@@ -166,46 +176,18 @@ impl Receive {
         actions.push(Action::End(self.key, Outcome { result, moved, via }));
     }
 
-    /// Says what it was waiting for when its deadline passed.
-    pub fn timed_out(&self) -> Error {
+    /// Says what it was waiting for.
+    fn timed_out(&self) -> Error {
         let Order { source, offer, timeout, .. } = &self.order;
         let first_at = |stage| self.legs.iter().find(|leg| leg.stage == stage);
         let cause = match (first_at(Stage::Opening), first_at(Stage::Reading)) {
             _ if self.session.is_none() => format!("{source} has not answered; check the address"),
+            (Some(leg), _) if leg.unanswered => format!("{} has not answered", leg.pairing),
             (Some(leg), _) => format!("{} has no offer {offer:?}; check the id, and that all ranks offer", leg.pairing),
             _ if self.order.fenced => "the GPU work that it comes after has not finished".into(),
             (_, Some(leg)) if leg.unmoved == 0 => format!("{} has not published every token", leg.pairing),
             _ => "its bytes were still moving; give it a longer timeout".into(),
         };
         error!(Timeout, "the receive timed out after {timeout:?}: {cause}")
-    }
-}
-
-impl Leg {
-    fn start_round(
-        &mut self,
-        key: Key,
-        order: &Order,
-        actions: &mut Vec<Action>,
-        jobs: &mut Vec<(LinkId, Job)>,
-    ) -> Result<()> {
-        let (link, round) = (self.link, self.started);
-        let progress = [&*self.rounds[round], &*self.rounds[round + 1]];
-        for (index, part) in self.pairing.parts.iter().enumerate() {
-            let view = |side, tables: &Tables| part.route.view(side, &order.wish.tokens, progress, tables);
-            let to = Load::whole(key, view(Side::Receiver, &order.tables)?);
-            self.unmoved += to.bytes.end;
-            match part.way.one_sided {
-                _ if to.bytes.is_empty() => {}
-                true => actions.push(Action::Pull { link, part: index, from: view(Side::Sender, &self.tables)?, to }),
-                false => jobs.push((link, Job { round, part: index, rest: to })),
-            }
-        }
-        self.started += 1;
-        Ok(())
-    }
-
-    fn ack(&self, ticket: Key, confirm: bool) -> Action {
-        Action::to_sender(self.link, ToSender::Ack { ticket, moved: self.moved.clone(), confirm })
     }
 }

@@ -43,12 +43,14 @@ struct Entry {
     /// When and why it fails, unless it is released first.
     doom: Option<(Instant, Error)>,
     moved: Tally,
+    /// When it was offered, if its id had been used before.
+    reused: Option<Instant>,
 }
 
 impl Entry {
     fn new(now: Instant) -> Self {
         let (acks, readers, moved) = Default::default();
-        Self { offer: None, claim: None, acks, readers, lease: now, doom: None, moved }
+        Self { offer: None, claim: None, acks, readers, lease: now, doom: None, moved, reused: None }
     }
 
     fn unacknowledged(&self) -> impl Iterator<Item = usize> {
@@ -84,8 +86,8 @@ pub(crate) struct Sender {
 
 impl Sender {
     pub fn offer(&mut self, id: &Arc<str>, terms: Terms, snapshot: Snapshot, now: Instant) {
-        self.ended.remove(id);
         let entry = self.entries.entry(id.clone()).or_insert_with(|| Entry::new(now));
+        entry.reused = self.ended.remove(id).then_some(now);
         entry.lease = entry.lease.max(now + terms.timeout);
         entry.offer = Some((terms, snapshot));
         self.announce(id, now);
@@ -125,8 +127,12 @@ impl Sender {
                     self.settle(&offer, now);
                 }
             }
-            ToSender::Release { offer } => {
-                if let Ok(entry) = self.claim(&offer, &pairing, Duration::ZERO, now) {
+            ToSender::Release { offer, age } => {
+                // One that was called before the id was offered again is about its last use.
+                let reused = self.entries.get(&offer).and_then(|entry| entry.reused);
+                if reused.is_none_or(|offered| age <= now.saturating_duration_since(offered))
+                    && let Ok(entry) = self.claim(&offer, &pairing, Duration::ZERO, now)
+                {
                     entry.acks.insert(pairing.rank);
                     self.settle(&offer, now);
                 }
@@ -203,17 +209,22 @@ impl Sender {
     }
 
     fn open(&mut self, link: LinkId, ticket: Key, id: Arc<str>, mut reader: Reader, now: Instant) {
+        let released = self.ended.get(&id, now) == Some(Ending::Released);
         let answer = match self.claim(&id, &reader.pairing, reader.timeout, now) {
-            Err(error) => reader.awaits_word().then_some(ToReceiver::Refused { ticket, error }),
+            // A repeated ACK changes nothing, and is no mistake.
+            Err(_) if released && !reader.awaits_word() => None,
+            Err(error) => Some(ToReceiver::Refused { ticket, error }),
             Ok(entry) => {
                 let answer = entry.offer.as_ref().and_then(|(terms, snapshot)| reader.update(ticket, terms, snapshot));
+                // A rank that tries again needs the blocks again.
+                entry.acks.remove(&reader.pairing.rank);
                 entry.readers.insert((link, ticket), reader);
                 self.links.entry(link).and_modify(|link| drop(link.tickets.insert(ticket, id.clone())));
                 self.settle(&id, now);
                 answer
             }
         };
-        self.actions.extend(answer.map(|answer| Action::to_receiver(link, answer)));
+        self.actions.push(Action::to_receiver(link, answer.unwrap_or(ToReceiver::Opened { ticket })));
     }
 
     fn fetch(&mut self, link: LinkId, lane: usize, chunk: Chunk) -> Result<()> {
