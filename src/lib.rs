@@ -3,6 +3,30 @@
 //! Each rank says what its memory means, once, in a [`Layout`]. The library derives who sends what to whom (a
 //! [`Plan`]), how to move it in few large operations, and whose acknowledgement frees which blocks. An [`Agent`] is one
 //! rank's end of every transfer.
+//!
+//! ```
+//! use kvferry::{Agent, Blocks, Buffer, Config, Dtype, Ending, Layout, Offer, Paged, Receive, Role, Tensor};
+//!
+//! let rank = || -> kvferry::Result<Agent> {
+//!     let tensor = Tensor::dense("layers.0", "attn", Dtype::Bf16, &[(Role::Block, 32), (Role::Token, 16), (Role::Dim, 576)]);
+//!     let pool = kvferry::alloc(tensor.span() as usize)?;
+//!     let mut layout = Layout::new();
+//!     layout.paged_group("attn", Paged::new(16))?;
+//!     layout.tensor(tensor)?;
+//!     // SAFETY: a buffer keeps memory from `alloc` alive, and nothing else touches this.
+//!     let buffer = unsafe { Buffer::host(pool.as_ptr(), pool.len()) };
+//!     let agent = Agent::new(layout, vec![buffer], Config::default())?;
+//!     agent.join(&[agent.card()])?;
+//!     Ok(agent)
+//! };
+//! let (prefill, decode) = (rank()?, rank()?);
+//!
+//! prefill.offer("req-7", Offer::new(Blocks::new().table("attn", [9, 4]), 30))?;
+//! decode.receive("req-7", prefill.address(), Receive::new(Blocks::new().table("attn", [5, 6]), 30))?;
+//! let event = decode.poll(std::time::Duration::MAX).expect("every request ends");
+//! assert_eq!((event.kind, event.report.bytes), (Ending::Received, 30 * 576 * 2));
+//! # Ok::<(), kvferry::Error>(())
+//! ```
 
 mod agent;
 mod copy;
