@@ -80,9 +80,9 @@ impl Counters {
 
 impl LinkStats {
     pub(super) fn new(pairing: &Pairing) -> Self {
-        let Pairing { address, rank, sending, transport, mode, why, .. } = pairing;
+        let Pairing { address, rank, transport, mode, why, .. } = pairing;
         let paths = pairing.parts.iter().map(|part| part.way.path).collect::<BTreeSet<_>>().into_iter().collect();
         let (address, why) = (address.clone(), why.clone());
-        Self { address, rank: *rank, sending: *sending, transport: *transport, mode: *mode, paths, why }
+        Self { address, rank: *rank, sending: pairing.sending(), transport: *transport, mode: *mode, paths, why }
     }
 }

@@ -15,7 +15,7 @@ mod tombstones;
 pub(crate) use action::{Action, Key, Load, MoveId, Outcome};
 pub use event::{Ending, Event, Report};
 pub(crate) use message::{Message, Snapshot, Wish};
-pub(crate) use pairing::{DeploymentId, LinkId, Pairing, Part, Way};
+pub(crate) use pairing::{DeploymentId, End, LinkId, Pairing, Part, Way};
 pub(crate) use receiver::{Order, Receiver, Session};
 pub(crate) use sender::{Sender, Terms};
 

@@ -24,18 +24,22 @@ pub(crate) struct Part {
     pub way: Way,
 }
 
+/// Which end of a link this is, with what only that end needs to know.
+#[derive(Debug)]
+pub(crate) enum End {
+    /// It waits for these decode ranks.
+    Prefill { ack_set: Vec<usize> },
+    /// Unless the prefill rank waits for it, the link carries only claims and heartbeats.
+    Decode { acknowledges: bool },
+}
+
 #[derive(Debug)]
 pub(crate) struct Pairing {
     pub deployment: DeploymentId,
     /// The peer's rank and address.
     pub rank: usize,
     pub address: String,
-    /// Whether this end is the prefill rank.
-    pub sending: bool,
-    /// The decode ranks that the prefill rank waits for.
-    pub ack_set: Vec<usize>,
-    /// Whether this link's decode rank is one of them. If not, the link carries only claims and heartbeats.
-    pub acknowledges: bool,
+    pub end: End,
     /// Empty where the link carries no cache.
     pub parts: Vec<Part>,
     pub chunk_bytes: u64,
@@ -44,8 +48,26 @@ pub(crate) struct Pairing {
     pub why: String,
 }
 
+impl Pairing {
+    pub fn sending(&self) -> bool {
+        matches!(self.end, End::Prefill { .. })
+    }
+
+    /// The decode ranks that this end waits for.
+    pub fn ack_set(&self) -> &[usize] {
+        match &self.end {
+            End::Prefill { ack_set } => ack_set,
+            End::Decode { .. } => &[],
+        }
+    }
+
+    pub fn acknowledges(&self) -> bool {
+        matches!(self.end, End::Decode { acknowledges: true })
+    }
+}
+
 impl std::fmt::Display for Pairing {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} rank {} at {}", if self.sending { "decode" } else { "prefill" }, self.rank, self.address)
+        write!(f, "{} rank {} at {}", if self.sending() { "decode" } else { "prefill" }, self.rank, self.address)
     }
 }

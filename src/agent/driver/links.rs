@@ -80,7 +80,7 @@ impl Links {
         let (ids, deadline): (Vec<_>, _) = (self.links.keys().copied().collect(), Instant::now() + patience);
         let ended: Vec<_> = ids.into_iter().filter_map(|id| self.take(id)).map(|link| hang_up(link, why)).collect();
         for (pairing, mut control) in ended {
-            let mapped = pairing.sending && pairing.parts.iter().any(|part| part.way.path == Path::Mapped);
+            let mapped = pairing.sending() && pairing.parts.iter().any(|part| part.way.path == Path::Mapped);
             while mapped && Instant::now() < deadline && control.fill().is_ok() {
                 std::thread::sleep(Duration::from_millis(1));
             }

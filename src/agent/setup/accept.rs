@@ -6,7 +6,7 @@ use crate::agent::card::{Deployment, Membership};
 use crate::error::ensure;
 use crate::memory::Space;
 use crate::plan::{Plan, Side};
-use crate::protocol::{DeploymentId, Pairing, Way};
+use crate::protocol::{DeploymentId, End, Pairing, Way};
 use crate::transport::control::{self, Caller, Control};
 use crate::transport::{self, Conduit, Settings};
 use std::net::TcpStream;
@@ -61,8 +61,7 @@ impl Setup {
             "another agent answers there: it has restarted, or its ranks did not all `join` with the same cards"
         );
         let planned = planned(control, own, deployment, slot)?;
-        let ack_set = planned.plan.ack_set(own.rank);
-        let (acknowledges, ranks) = (ack_set.contains(&rank), planned.addresses.len());
+        let ranks = planned.addresses.len();
         ensure!(rank < ranks, Protocol, "it calls itself rank {rank} of {ranks}");
         ensure!((1..=crate::protocol::LANES).contains(&streams), Protocol, "it asks for {streams} streams");
 
@@ -75,22 +74,8 @@ impl Setup {
         let (parts, conduit) = ways::build(&route, &opened, &self.local, [&ours, &theirs], &ways, &[])?;
         control.say(&())?;
         let (address, transport, mode) = (planned.addresses[rank].clone(), opened.transport, opened.settings.mode);
-        Ok((
-            Pairing {
-                deployment,
-                rank,
-                address,
-                sending: true,
-                ack_set,
-                acknowledges,
-                parts,
-                chunk_bytes,
-                transport,
-                mode,
-                why,
-            },
-            conduit,
-        ))
+        let end = End::Prefill { ack_set: planned.plan.ack_set(own.rank) };
+        Ok((Pairing { deployment, rank, address, end, parts, chunk_bytes, transport, mode, why }, conduit))
     }
 }
 

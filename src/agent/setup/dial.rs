@@ -5,7 +5,7 @@ use crate::agent::card::{Deployment, Membership, Source};
 use crate::error::{ensure, error};
 use crate::memory::Space;
 use crate::plan::{Plan, Rest, Side};
-use crate::protocol::Pairing;
+use crate::protocol::{End, Pairing};
 use crate::transport::control::{self, Control};
 use crate::transport::{self, Address, Settings};
 use crate::{Code, Error, Result};
@@ -99,9 +99,7 @@ impl Setup {
                 deployment: prefill.id,
                 rank,
                 address: prefill.cards[rank].address.clone(),
-                sending: false,
-                ack_set: plan.ack_set(rank),
-                acknowledges: plan.senders(own.rank).any(|sender| sender == rank),
+                end: End::Decode { acknowledges: plan.senders(own.rank).any(|sender| sender == rank) },
                 parts,
                 chunk_bytes,
                 transport: opened.transport,

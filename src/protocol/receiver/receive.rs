@@ -58,7 +58,7 @@ impl Receive {
         let (ticket, offer, timeout) = (self.key, &self.order.offer, self.leased.saturating_duration_since(now));
         let mut holds = Vec::new();
         for (link, pairing) in session.links.iter().cloned() {
-            if !pairing.acknowledges {
+            if !pairing.acknowledges() {
                 holds.push(Action::to_sender(link, ToSender::Hold { offer: offer.clone(), timeout }));
                 continue;
             }

@@ -54,7 +54,7 @@ impl Entry {
     }
 
     fn unacknowledged(&self) -> impl Iterator<Item = usize> {
-        self.claim.iter().flat_map(|claim| &claim.ack_set).copied().filter(|rank| !self.acks.contains(rank))
+        self.claim.iter().flat_map(|claim| claim.ack_set()).copied().filter(|rank| !self.acks.contains(rank))
     }
 
     fn acknowledged(&self) -> bool {

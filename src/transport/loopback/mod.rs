@@ -28,11 +28,12 @@ pub(super) fn open(control: &mut Control, local: &Local, settings: Settings) -> 
         Ok(socket) => socket,
         Err(apart) => return Ok(Err(apart)),
     };
+    let shares_pool = settings.mode == Mode::Read && settings.path != Path::Packed;
     let (staging, sender) = match settings.side {
         Side::Sender => {
             let staging = Segment::new(settings.staging_bytes() as usize)?;
             handover::send(&socket, &[staging.file()])?;
-            if settings.mode == Mode::Read && settings.path != Path::Packed {
+            if shares_pool {
                 share::export(control, &socket, local, settings.path)?;
             }
             (staging.into_pool(), None)
@@ -40,8 +41,7 @@ pub(super) fn open(control: &mut Control, local: &Local, settings: Settings) -> 
         Side::Receiver => {
             let staging = Mapping::of_peer(handover::receive(&socket)?[0].as_fd(), true)?;
             ensure!(staging.region().len >= settings.staging_bytes(), Protocol, "it shared too little staging memory");
-            let shared = settings.mode == Mode::Read && settings.path != Path::Packed;
-            (staging.into_pool(), shared.then(|| share::import(control, &socket, local)).transpose()?)
+            (staging.into_pool(), shares_pool.then(|| share::import(control, &socket, local)).transpose()?)
         }
     };
     Ok(Ok(Arc::new(Loopback { staging, sender, copier: local.copier.clone(), expected: Mutex::default() })))

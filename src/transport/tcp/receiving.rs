@@ -39,11 +39,11 @@ impl Receiving {
 
     /// The life of one stream's thread.
     pub fn serve(&self, mut stream: Stream) {
-        let Err(error) = (|| -> Result<std::convert::Infallible> {
-            loop {
-                self.land(&mut stream)?;
+        let error = loop {
+            if let Err(error) = self.land(&mut stream) {
+                break error;
             }
-        })();
+        };
         self.0.lock().broken = Some(error.clone());
         (0..LANES).for_each(|lane| self.fail(lane, error.clone()));
     }
