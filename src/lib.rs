@@ -36,6 +36,7 @@ mod memory;
 mod named;
 mod plan;
 mod protocol;
+mod topology;
 mod transport;
 
 // The reference for mappings is written against the public names, and is shared with the tests in `tests/`.
