@@ -30,6 +30,9 @@
 
 mod agent;
 mod copy;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod doctor;
 mod error;
 mod layout;
 mod memory;

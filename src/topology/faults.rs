@@ -13,16 +13,17 @@ const SHAPES: [(&str, u32, u32, usize); 4] = [
     ("p6-b300", 0x3182, 0xefa3, 16),
 ];
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 pub(crate) struct Fault {
     pub what: String,
     pub fix: String,
-    /// False for a fault of adapters that no GPU would use, like a storage network's.
+    /// False for what is merely worth knowing, like a fault of an adapter that no GPU would use.
+    #[serde(skip)]
     pub serious: bool,
 }
 
 impl Fault {
-    fn serious(what: String, fix: &str) -> Self {
+    pub fn serious(what: String, fix: &str) -> Self {
         Self { what, fix: fix.into(), serious: true }
     }
 }

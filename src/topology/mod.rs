@@ -15,6 +15,7 @@ pub(crate) mod system;
 mod tests;
 
 pub(crate) use adapter::{Adapter, Kind};
+pub(crate) use faults::Fault;
 pub(crate) use gid::Gid;
 pub(crate) use pci::Pci;
 #[allow(unused_imports)]
@@ -123,7 +124,7 @@ impl Topology {
 }
 
 /// `a, b, c`, or `none`.
-fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
+pub(crate) fn listed(items: impl IntoIterator<Item = impl Display>) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
     if items.is_empty() { "none".into() } else { items.join(", ") }
 }

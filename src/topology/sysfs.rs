@@ -88,7 +88,7 @@ impl Sysfs {
     /// The start of a file, as it is.
     pub fn raw(&self, path: &str, most_bytes: u64) -> Option<String> {
         // Opening a pipe would wait for ever.
-        let path = Some(self.root.join(path)).filter(|path| path.is_file())?;
+        let path = Some(self.root.join(self.real(Path::new(path))?)).filter(|path| path.is_file())?;
         let mut bytes = Vec::new();
         File::open(path).ok()?.take(most_bytes).read_to_end(&mut bytes).ok()?;
         Some(String::from_utf8_lossy(&bytes).into())

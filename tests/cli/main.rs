@@ -1,6 +1,10 @@
 //! The `kvferry` command, run as a user runs it.
 
 mod bench;
+mod doctor;
+#[allow(dead_code, reason = "other test targets use the rest")]
+#[path = "../support/hosts/mod.rs"]
+mod hosts;
 mod plan;
 mod presets;
 

@@ -1,7 +1,8 @@
-//! The `kvferry` command. It uses only the library's public interface.
+//! The `kvferry` command. Apart from `doctor`, it uses only the library's public interface.
 
 mod bench;
 mod deployment;
+mod doctor;
 mod layouts;
 mod model;
 mod plan;
@@ -20,6 +21,8 @@ enum Command {
     Bench(Box<bench::Args>),
     /// Write the layouts of a shape as files, one for each rank
     Layouts(layouts::Args),
+    /// Show this host's adapters, GPUs and limits, then each problem with its fix
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
@@ -27,6 +30,7 @@ fn main() -> ExitCode {
         Command::Plan(args) => plan::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::Layouts(args) => layouts::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

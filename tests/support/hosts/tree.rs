@@ -20,6 +20,7 @@ impl Host {
         self.gpus.iter().for_each(|gpu| _ = tree.device(gpu, [0x10de, self.gpu_id, 0x030200], "nvidia"));
         self.enas.iter().for_each(|ena| _ = tree.device(ena, [0x1d0f, 0xec20, 0x020000], "ena"));
         self.nics.iter().enumerate().for_each(|(number, nic)| tree.nic(nic, number));
+        tree.link("class/net/lo", "devices/virtual/net/lo");
         tree.file("class/net/lo/mtu", 65536);
         tree.file("kernel/mm/hugepages/hugepages-2048kB/nr_hugepages", 1024);
         tree.file("kernel/mm/hugepages/hugepages-2048kB/free_hugepages", 1000);

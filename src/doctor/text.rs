@@ -1,0 +1,103 @@
+//! The report, for a person.
+
+use super::Report;
+use super::devices::Port;
+use crate::topology::system::Memlock;
+use crate::topology::{Fault, Gid, listed};
+use comfy_table::{Table, presets};
+use itertools::Itertools;
+use std::fmt::{self, Display};
+
+impl Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sections = [
+            self.adapters(),
+            self.gids(),
+            self.gpus(),
+            Some(self.host()),
+            faults("note", &self.notes),
+            faults("problem", &self.problems),
+            Some(self.verdict()),
+        ];
+        f.write_str(&sections.into_iter().flatten().join("\n\n"))
+    }
+}
+
+impl Report {
+    fn adapters(&self) -> Option<String> {
+        let row = |Port { name, kind, pci, numa, state, gbps, netdev, mtu, .. }: &Port| {
+            [name.clone(), kind.to_string(), cell(state), cell(gbps), cell(pci), cell(numa), cell(netdev), cell(mtu)]
+        };
+        table(["adapter", "kind", "state", "Gb/s", "PCI", "NUMA", "netdev", "MTU"], self.adapters.iter().map(row))
+    }
+
+    fn gids(&self) -> Option<String> {
+        let row = |port: &Port, Gid { index, address, subnet, version, .. }: &Gid| {
+            let name = if *index == port.gids[0].index { port.name.clone() } else { String::new() };
+            let mark = if port.chosen_gid == Some(*index) { " *" } else { "" };
+            [name, format!("{index}{mark}"), format!("v{version}"), address.to_string(), cell(subnet)]
+        };
+        let rows = self.adapters.iter().flat_map(|port| port.gids.iter().map(move |gid| row(port, gid)));
+        table(["adapter", "GID (* chosen)", "RoCE", "address", "subnet"], rows)
+    }
+
+    fn gpus(&self) -> Option<String> {
+        let rows = self.gpus.iter().map(|gpu| [gpu.pci.clone(), cell(&gpu.numa), listed(&gpu.adapters)]);
+        table(["GPU", "NUMA", "adapters"], rows)
+    }
+
+    fn host(&self) -> String {
+        let yes_no = |yes| if yes { "yes" } else { "no" };
+        let providers = self.adapters.iter().flat_map(|port| &port.p2p).unique();
+        let providers = providers.map(|name| format!("; EFA p2p: {}", if name.is_empty() { "none" } else { name }));
+        let gpudirect = format!(
+            "dma-buf in kernel {}: {}; nvidia_peermem: {}{}",
+            cell(&self.gpudirect.kernel),
+            self.gpudirect.dma_buf.map_or("unknown", yes_no),
+            yes_no(self.gpudirect.nvidia_peermem),
+            providers.format("")
+        );
+        let pages = self.huge_pages.iter().map(|p| format!("{} of {} ({} free)", p.total, size(p.page_bytes), p.free));
+        let memlock = match self.memlock {
+            Some(Memlock::Bytes(bytes)) => size(bytes),
+            Some(Memlock::Unlimited) => "unlimited".into(),
+            None => "unknown".into(),
+        };
+        format!("GPUDirect   {gpudirect}\nhuge pages  {}\nmemlock     {memlock}", listed(pages))
+    }
+
+    fn verdict(&self) -> String {
+        let kinds = self.adapters.iter().filter(|port| port.usable).map(|port| port.kind.to_string());
+        let kinds = kinds.sorted().dedup_with_count().map(|(count, kind)| format!("{count} {kind}")).join(", ");
+        let healthy = if self.problems.is_empty() { "No problems. " } else { "" };
+        if kinds.is_empty() {
+            format!("{healthy}With no usable RDMA adapter, only loopback and tcp are available.")
+        } else {
+            format!("{healthy}Usable adapters: {kinds}.")
+        }
+    }
+}
+
+fn faults(label: &str, faults: &[Fault]) -> Option<String> {
+    let lines = |fault: &Fault| format!("{label}: {}\n  fix: {}", fault.what, fault.fix);
+    (!faults.is_empty()).then(|| faults.iter().map(lines).join("\n"))
+}
+
+/// `None` without rows.
+fn table<const COLUMNS: usize>(
+    header: [&str; COLUMNS],
+    rows: impl Iterator<Item = [String; COLUMNS]>,
+) -> Option<String> {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    (!table.is_empty()).then(|| table.trim_fmt())
+}
+
+fn cell(value: &Option<impl Display>) -> String {
+    value.as_ref().map_or("-".into(), ToString::to_string)
+}
+
+fn size(bytes: u64) -> String {
+    indicatif::HumanBytes(bytes).to_string().replace(".00 ", " ")
+}
