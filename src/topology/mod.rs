@@ -15,6 +15,7 @@ pub(crate) mod system;
 mod tests;
 
 pub(crate) use adapter::{Adapter, Kind};
+#[cfg(feature = "cli")]
 pub(crate) use faults::Fault;
 pub(crate) use gid::Gid;
 pub(crate) use pci::Pci;
