@@ -56,3 +56,4 @@ pub use layout::{Axis, Dtype, Group, GroupKind, Interleave, Kv, Layout, Paged, R
 pub use memory::{Buffer, SharedMemory, alloc};
 pub use plan::{Description, Flow, Mode, Path, Plan, Transport};
 pub use protocol::{Ending, Event, Report};
+pub use transport::rdma::{Provider, RailStats};

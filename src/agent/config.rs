@@ -3,6 +3,7 @@
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::plan::{Mode, Path, Transport};
+use crate::transport::rdma::{self, Provider};
 use serde::{Deserialize, Deserializer, de};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -43,6 +44,14 @@ pub struct Config {
     /// How long a peer may be silent before it counts as lost. In JSON, seconds.
     #[serde(deserialize_with = "seconds")]
     pub peer_timeout: Duration,
+    /// The RDMA adapters to use, by name. Without any, they are chosen by their distance from the GPU.
+    pub adapters: Vec<String>,
+    /// What the library behind `efa` or `roce` runs on.
+    pub provider: Provider,
+    /// For RoCE, the entry of the GID table to use, in place of the routable one that is found.
+    pub gid_index: Option<u32>,
+    /// For RoCE, the IP traffic class, which is 4 times the DSCP. Without one, UCX takes the adapter's, or 106.
+    pub traffic_class: Option<u8>,
 }
 
 impl Default for Config {
@@ -63,6 +72,10 @@ impl Default for Config {
             staging_bytes: 32 << 20,
             multiprocessors: 8,
             peer_timeout: Duration::from_secs(5),
+            adapters: Vec::new(),
+            provider: Provider::Auto,
+            gid_index: None,
+            traffic_class: None,
         }
     }
 }
@@ -77,7 +90,7 @@ impl Config {
         Ok(config)
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         within("threads", self.threads, 1..=256)?;
         within("streams", self.streams, 1..=8)?;
         within("staging_bytes", self.staging_bytes, 32 << 10..=4 << 30)?;
@@ -87,12 +100,24 @@ impl Config {
             Config,
             "path \"mapped\" needs mode \"read\": only a receiver ever writes its own pool; leave one of them at \"auto\""
         );
+        let Self { transport, provider, .. } = *self;
         ensure!(
-            self.path != Path::Mapped || self.transport != Transport::Tcp,
+            self.path != Path::Mapped || matches!(transport, Transport::Auto | Transport::Loopback),
             Config,
-            "path \"mapped\" is not available on transport \"tcp\"; use transport \"loopback\", or another path"
+            "path \"mapped\" is not available on transport \"{transport}\"; use transport \"loopback\", or another path"
         );
-        Ok(())
+        let needs = match provider {
+            Provider::Tcp if !matches!(transport, Transport::Efa | Transport::Roce) => "\"efa\" or \"roce\"",
+            Provider::Efa | Provider::EfaDirect if !matches!(transport, Transport::Efa | Transport::Auto) => "\"efa\"",
+            _ => return Ok(()),
+        };
+        Err(error!(Config, "provider \"{provider}\" needs transport {needs}, not \"{transport}\""))
+    }
+
+    pub(crate) fn for_fabric(&self) -> rdma::Options {
+        let Self { transport, provider, gid_index, traffic_class, path, staging_bytes, .. } = *self;
+        let adapters = self.adapters.iter().map(|name| name.trim().into()).collect();
+        rdma::Options { transport, provider, adapters, gid_index, traffic_class, path, staging_bytes }
     }
 }
 

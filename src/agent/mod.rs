@@ -9,7 +9,7 @@ mod ledger;
 mod published;
 mod request;
 mod setup;
-mod start;
+pub(crate) mod start;
 mod stats;
 
 pub use config::{Config, Secret};
@@ -20,6 +20,9 @@ use crate::copy::{After, Device, cuda};
 use crate::error::{ensure, error};
 use crate::memory::Gate;
 use crate::protocol::{Key, LONGEST, Order, Terms, Wish};
+use crate::topology::Topology;
+use crate::transport::Host;
+use crate::transport::rdma::Fabric;
 use crate::{Buffer, Event, Layout, Result};
 use card::{Card, Membership, Source};
 use destination::Overlays;
@@ -51,6 +54,7 @@ pub struct Agent {
     /// The pool's GPU, or the one that an `after` first came from.
     device: Mutex<Option<Arc<dyn Device>>>,
     pool_gate: Gate,
+    fabric: Option<Arc<Fabric>>,
     progress: Mutex<Option<JoinHandle<()>>>,
     process: u32,
 }
@@ -59,7 +63,10 @@ impl Agent {
     /// Starts listening. `buffers` has the memory of each of the layout's tensors, in order.
     pub fn new(layout: Layout, buffers: Vec<Buffer>, config: Config) -> Result<Self> {
         config.check()?;
-        let (secrets, local) = (start::secrets(&config)?, start::local(&layout, buffers, &config)?);
+        let (secrets, topology) = (start::secrets(&config)?, Topology::this_host());
+        let host = Host::new(config.transport, &topology);
+        let local = start::local(&layout, buffers, &config, topology)?;
+        let fabric = local.fabric.clone().ok();
         let overlays = Overlays::new(&layout, &local.buffers);
         let (listener, address) = start::listen(&config)?;
         let incarnation = u128::from_le_bytes(crate::transport::random()?);
@@ -73,7 +80,7 @@ impl Agent {
         let failed = |cause| error!(System, "cannot start the agent: {cause}; check `ulimit -n` and `ulimit -u`");
         let (ledger, joined) =
             (Arc::new(Ledger::new(config.transport, config.mode).map_err(failed)?), Arc::<Joined>::default());
-        let setup = Setup::new(config, secrets, local, joined.clone());
+        let setup = Setup::new(config, secrets, local, host, joined.clone());
         let (inbox, progress) = driver::spawn(listener, setup, ledger.clone()).map_err(failed)?;
         tracing::info!("listening as {address}");
         Ok(Self {
@@ -88,6 +95,7 @@ impl Agent {
             keys: AtomicU64::new(0),
             device,
             pool_gate,
+            fabric,
             progress: Mutex::new(Some(progress)),
             process: std::process::id(),
         })
@@ -191,8 +199,9 @@ impl Agent {
 
     /// Counters and health.
     pub fn stats(&self) -> Stats {
-        let book = self.ledger.book();
-        Stats { healthy: book.shut.is_none() && self.joined.is_set(), ..book.stats.clone() }
+        let fabric = self.fabric.as_ref().map(|fabric| fabric.description.clone());
+        let (rails, book) = (self.fabric.iter().flat_map(|fabric| fabric.rails()).collect(), self.ledger.book());
+        Stats { healthy: book.shut.is_none() && self.joined.is_set(), fabric, rails, ..book.stats.clone() }
     }
 
     /// Cancels every request. When it returns, all have ended, the pools may be freed and the port is free.
@@ -208,6 +217,7 @@ impl Agent {
         let _ = thread.join();
         self.ledger.wait_until_finished();
         self.pool_gate.close_and_wait();
+        self.fabric.iter().for_each(|fabric| fabric.close());
         self.device.lock().take();
     }
 

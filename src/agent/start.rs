@@ -1,4 +1,4 @@
-//! What `Agent::new` acquires and checks: the secrets, the port, the memory and the GPU.
+//! What `Agent::new` acquires and checks: the secrets, the port, the memory, the GPU and the adapters.
 
 use super::Config;
 use crate::Result;
@@ -6,7 +6,9 @@ use crate::copy::{Copier, Workers, cuda};
 use crate::error::{ensure, error};
 use crate::layout::Layout;
 use crate::memory::{Buffer, Pool};
+use crate::topology::Topology;
 use crate::transport::control::Secrets;
+use crate::transport::rdma::Fabric;
 use crate::transport::{Address, Local};
 use std::io::Read;
 use std::net::{SocketAddr, TcpListener};
@@ -15,7 +17,7 @@ use std::sync::Arc;
 
 const MAX_SECRET_FILE: u64 = 64 << 10;
 
-pub(super) fn secrets(config: &Config) -> Result<Secrets> {
+pub(crate) fn secrets(config: &Config) -> Result<Secrets> {
     let secrets = match (&config.secret, &config.secret_file) {
         (None, None) => return Secrets::new(&[]),
         (Some(_), Some(_)) => return Err(error!(Config, "both `secret` and `secret_file` are set; keep one")),
@@ -45,7 +47,7 @@ fn read_secrets(path: &Path) -> Result<Vec<String>> {
 }
 
 /// The listener, and the address that peers are told.
-pub(super) fn listen(config: &Config) -> Result<(TcpListener, Address)> {
+pub(crate) fn listen(config: &Config) -> Result<(TcpListener, Address)> {
     let setting = |name: &'static str| move |cause| error!(Config, "{name}: {cause}");
     let asked = Address::parse(&config.listen, None).map_err(setting("listen"))?;
     let mut candidates = asked.resolve().map_err(setting("listen"))?;
@@ -80,7 +82,7 @@ fn own_name() -> Option<Address> {
     name.resolve().is_ok().then_some(name)
 }
 
-pub(super) fn local(layout: &Layout, buffers: Vec<Buffer>, config: &Config) -> Result<Local> {
+pub(super) fn local(layout: &Layout, buffers: Vec<Buffer>, config: &Config, topology: Topology) -> Result<Local> {
     let (tensors, given) = (layout.tensors(), buffers.len());
     ensure!(tensors.len() == given, Layout, "the layout has {} tensors, but {given} buffers are given", tensors.len());
     let gpu = buffers.iter().find_map(|buffer| buffer.gpu);
@@ -102,5 +104,7 @@ pub(super) fn local(layout: &Layout, buffers: Vec<Buffer>, config: &Config) -> R
         }
     }
     let copier = Arc::new(Copier { workers: Workers::new(config.threads), device });
-    Ok(Local { pool: Pool::of_buffers(&buffers), buffers, copier, switchboard: Default::default() })
+    let pool = Pool::of_buffers(&buffers);
+    let fabric = Fabric::for_agent(config.for_fabric(), topology, &pool, copier.device.as_ref())?;
+    Ok(Local { pool, buffers, copier, switchboard: Default::default(), fabric })
 }

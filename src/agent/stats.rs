@@ -1,8 +1,8 @@
 //! An agent's counters and health.
 
-use crate::Code;
 use crate::plan::{Mode, Path, Transport};
 use crate::protocol::{Ending, Event, Pairing};
+use crate::{Code, RailStats};
 use serde::Serialize;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,6 +22,10 @@ pub struct Stats {
     pub lost_links: u64,
     /// The links that are up.
     pub links: Vec<LinkStats>,
+    /// With `efa` or `roce`, one line on the library, the adapters and what is registered.
+    pub fabric: Option<String>,
+    /// Its adapters.
+    pub rails: Vec<RailStats>,
 }
 
 /// The counters of offers, or of receives.

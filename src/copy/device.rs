@@ -3,6 +3,8 @@
 use super::Done;
 use crate::Result;
 use crate::memory::{Extent, Keep, Pool};
+use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 /// GPU work that must finish before a request's blocks are touched.
@@ -41,7 +43,13 @@ pub(crate) struct DeviceMapping {
     pub keep: Keep,
 }
 
-/// One GPU. Any thread may call any method, and none changes the caller's current context.
+/// GPU memory as a dma-buf, whose first byte is at `address`.
+pub(crate) struct DmaBuf {
+    pub file: OwnedFd,
+    pub address: u64,
+}
+
+/// One GPU. Any thread may call any method, and only `make_current` changes the caller's current context.
 pub(crate) trait Device: Send + Sync {
     /// Checks that `len` bytes at `address` are this GPU's memory.
     fn check(&self, address: u64, len: u64) -> Result<()>;
@@ -62,4 +70,24 @@ pub(crate) trait Device: Send + Sync {
 
     /// Maps the `len` bytes that a peer exported, or says why this GPU cannot reach them.
     fn import(&self, handle: &[u8], len: u64, same_process: bool) -> Result<DeviceMapping>;
+
+    /// Its number in this process, which says nothing about where it is.
+    fn ordinal(&self) -> u32;
+
+    fn pci_address(&self) -> Result<String>;
+
+    /// For a thread of our own, whose libraries call the driver.
+    fn make_current(&self) -> Result<()>;
+
+    /// Memory of the kind that an adapter can register.
+    fn alloc(&self, len: u64) -> Result<DeviceMapping>;
+
+    /// Readies memory for an adapter, and exports the pages that hold it if the driver can.
+    fn share_with_adapters(&self, range: Range<u64>) -> Option<DmaBuf>;
+
+    /// In words, for when an adapter refuses them.
+    fn allocator(&self, ranges: &[Range<u64>]) -> &'static str;
+
+    /// Makes the adapters' completed writes visible to any later kernel.
+    fn show_adapters_writes(&self) -> Result<()>;
 }

@@ -9,7 +9,7 @@ mod workers;
 use completion::Completion;
 pub(crate) use completion::Done;
 pub use device::After;
-pub(crate) use device::Device;
+pub(crate) use device::{Device, DmaBuf};
 pub(crate) use workers::Workers;
 
 use crate::error::error;

@@ -4,18 +4,23 @@
 
 mod devices;
 mod gpudirect;
+mod matrix;
 mod pinning;
 mod record;
+mod software;
 mod text;
 
-use crate::Result;
+pub use matrix::Matrix;
+
 use crate::error::ensure;
 use crate::topology::sysfs::Sysfs;
 use crate::topology::system::{Memlock, System};
 use crate::topology::{Family, Fault, Topology};
+use crate::{Config, Result};
 use devices::{Gpu, Port};
 use gpudirect::GpuDirect;
 use pinning::HugePages;
+use software::{Library, Software};
 use std::path::Path;
 
 const FAMILIES: [Family; 2] = [Family::Efa, Family::Verbs];
@@ -29,6 +34,7 @@ pub struct Host {
     topology: Topology,
     gpudirect: GpuDirect,
     huge_pages: Vec<HugePages>,
+    software: Software,
 }
 
 /// It serializes for programs, and displays for people.
@@ -36,6 +42,8 @@ pub struct Host {
 pub struct Report {
     adapters: Vec<Port>,
     gpus: Vec<Gpu>,
+    libraries: Vec<Library>,
+    fabric: Option<String>,
     gpudirect: GpuDirect,
     huge_pages: Vec<HugePages>,
     memlock: Option<Memlock>,
@@ -44,8 +52,9 @@ pub struct Report {
 }
 
 impl Host {
-    /// Reads the sysfs at `root`, or the one that the library would read.
-    pub fn open(root: Option<&Path>) -> Result<Self> {
+    /// Reads the sysfs at `root`, or the one that the library would read. A live host also opens its adapters.
+    pub fn open(root: Option<&Path>, config: &Config) -> Result<Self> {
+        config.check()?;
         let root = root.map_or_else(Sysfs::default_root, Path::to_owned);
         let sysfs = Sysfs::at(&root);
         ensure!(
@@ -58,7 +67,7 @@ impl Host {
         let system = System::of(&sysfs)?;
         let topology = Topology::read(&sysfs, &system);
         let (gpudirect, huge_pages) = (GpuDirect::read(&sysfs, &system), HugePages::read(&sysfs));
-        Ok(Self { sysfs, system, topology, gpudirect, huge_pages })
+        Ok(Self { software: Software::read(&sysfs, config), sysfs, system, topology, gpudirect, huge_pages })
     }
 
     /// What the host has, and what is wrong with it.
@@ -67,6 +76,8 @@ impl Host {
         Report {
             adapters: self.topology.adapters.iter().map(Port::of).collect(),
             gpus: self.topology.gpus.iter().map(|gpu| Gpu::of(gpu, &self.topology)).collect(),
+            libraries: self.software.libraries.clone(),
+            fabric: self.software.fabric.clone(),
             gpudirect: self.gpudirect.clone(),
             huge_pages: self.huge_pages.clone(),
             memlock: self.system.memlock,
@@ -83,6 +94,7 @@ impl Host {
             faults.extend(self.system.memlock.and_then(pinning::memlock_fault));
             faults.extend(pinning::huge_pages_fault(&self.huge_pages));
         }
+        faults.extend(self.software.fault());
         faults
     }
 }

@@ -36,6 +36,7 @@ impl Host {
         let mut system = self.system.clone();
         let gids = self.topology.adapters.iter().flat_map(|adapter| &adapter.gids);
         system.interfaces.retain(|(_, net)| gids.clone().any(|gid| gid.address == net.addr()));
+        fs::write(folder.join(super::software::FILE), serde_json::to_string_pretty(&self.software)? + "\n")?;
         fs::write(folder.join(SIDE_FILE), serde_json::to_string_pretty(&system)? + "\n")
     }
 

@@ -2,6 +2,7 @@
 
 use super::Report;
 use super::devices::Port;
+use crate::topology::sysfs::printable;
 use crate::topology::system::Memlock;
 use crate::topology::{Fault, Gid, listed};
 use comfy_table::{Table, presets};
@@ -14,6 +15,7 @@ impl Display for Report {
             self.adapters(),
             self.gids(),
             self.gpus(),
+            self.software(),
             Some(self.host()),
             faults("note", &self.notes),
             faults("problem", &self.problems),
@@ -44,6 +46,16 @@ impl Report {
     fn gpus(&self) -> Option<String> {
         let rows = self.gpus.iter().map(|gpu| [gpu.pci.clone(), cell(&gpu.numa), listed(&gpu.adapters)]);
         table(["GPU", "NUMA", "adapters"], rows)
+    }
+
+    fn software(&self) -> Option<String> {
+        let libraries = self
+            .libraries
+            .iter()
+            .map(|library| (library.transport.as_str(), library.found.as_ref().or(library.error.as_ref())));
+        let lines = libraries.chain([("agent", self.fabric.as_ref())]);
+        let text = lines.filter_map(|(label, text)| Some(format!("{label:12}{}", printable(text?)))).join("\n");
+        (!text.is_empty()).then_some(text)
     }
 
     fn host(&self) -> String {
@@ -78,7 +90,7 @@ impl Report {
     }
 }
 
-fn faults(label: &str, faults: &[Fault]) -> Option<String> {
+pub(super) fn faults(label: &str, faults: &[Fault]) -> Option<String> {
     let lines = |fault: &Fault| format!("{label}: {}\n  fix: {}", fault.what, fault.fix);
     (!faults.is_empty()).then(|| faults.iter().map(lines).join("\n"))
 }

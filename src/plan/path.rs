@@ -5,12 +5,16 @@ use crate::named::named_enum;
 named_enum! {
     /// What carries the bytes.
     pub enum Transport("transport", Config) {
-        /// `loopback` for a peer on this host. Otherwise `tcp`, unless either host has RDMA adapters.
+        /// `loopback` for a peer on this host. Otherwise `efa` or `roce`, and `tcp` only if neither host has adapters.
         Auto = "auto",
         /// Any peer on this host.
         Loopback = "loopback",
         /// Several TCP streams.
         Tcp = "tcp",
+        /// AWS's Elastic Fabric Adapter, through libfabric.
+        Efa = "efa",
+        /// RoCE or InfiniBand, through UCX.
+        Roce = "roce",
     }
 }
 
@@ -48,6 +52,8 @@ impl Transport {
         let break_even = match self {
             Self::Auto | Self::Loopback => 32 << 10,
             Self::Tcp => 4 << 10,
+            // Below this an adapter runs out of operations a second before it fills its link.
+            Self::Efa | Self::Roce => 64 << 10,
         };
         if piece_bytes >= break_even { Path::Direct } else { Path::Packed }
     }

@@ -15,6 +15,8 @@ pub(crate) enum Message {
     Heartbeat,
     ToSender(ToSender),
     ToReceiver(ToReceiver),
+    /// From one end of a channel to the other. Only `efa` and `roce` send any.
+    Note(Vec<u8>),
 }
 
 /// A `ticket` is the receiver's key for one receive, so it is never confused with another use of the offer's id.

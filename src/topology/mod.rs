@@ -2,7 +2,6 @@
 //!
 //! It all comes from sysfs, so no library is needed, and a recording of an odd host can stand in for it. Devices are
 //! known by driver and PCI address: names shift when a card is missing, and ordinals when a GPU is hidden.
-#![allow(dead_code)]
 
 mod adapter;
 mod faults;
@@ -19,7 +18,6 @@ pub(crate) use adapter::{Adapter, Kind};
 pub(crate) use faults::Fault;
 pub(crate) use gid::Gid;
 pub(crate) use pci::Pci;
-#[allow(unused_imports)]
 pub(crate) use system::interfaces;
 
 use crate::Result;

@@ -100,6 +100,6 @@ impl Sysfs {
 }
 
 /// Text that cannot steer a terminal or forge a line of a log.
-pub(super) fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     text.chars().map(|c| if c == ' ' || c.is_ascii_graphic() { c } else { '?' }).collect()
 }

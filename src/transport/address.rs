@@ -2,7 +2,8 @@
 
 use crate::Result;
 use crate::error::{ensure, error};
-use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::time::Duration;
 
 /// A host name or an IP address, with a port. It is checked without asking a name server.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,6 +44,15 @@ impl Address {
         let found: Vec<_> = found.map_err(|cause| error!(Unreachable, "cannot resolve {self}: {cause}"))?.collect();
         ensure!(!found.is_empty(), Unreachable, "{self} resolves to no IP address");
         Ok(found)
+    }
+
+    /// Tries each of its IP addresses for `timeout`.
+    pub fn connect(&self, timeout: Duration) -> Result<TcpStream> {
+        let mut socket = Err(std::io::ErrorKind::NotFound.into());
+        for candidate in self.resolve()? {
+            socket = socket.or_else(|_| TcpStream::connect_timeout(&candidate, timeout));
+        }
+        socket.map_err(|cause| error!(Unreachable, "{cause}"))
     }
 }
 

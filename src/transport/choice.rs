@@ -1,10 +1,11 @@
 //! Which transport a link takes. Both ends run the same steps on the same facts, and so agree.
 
 use super::control::Control;
-use super::{Channel, Local, Settings, loopback, tcp};
+use super::{Channel, Local, Settings, loopback, rdma, tcp};
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::plan::{Mode, Path, Transport};
+use crate::plan::{Mode, Path, Side, Transport};
+use crate::topology::Topology;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 
@@ -18,9 +19,9 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    pub fn this(asked: Transport) -> Self {
+    pub fn new(asked: Transport, topology: &Topology) -> Self {
         let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
-        Self { asked, boot_id, rdma_adapters: std::fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count) }
+        Self { asked, boot_id, rdma_adapters: topology.adapters.len() }
     }
 }
 
@@ -41,34 +42,57 @@ pub(crate) fn open(
     carries_bytes: bool,
 ) -> Result<Opened> {
     let wanted = wanted(hosts)?;
-    let mut apart = None;
-    if wanted != Transport::Tcp {
+    let mut apart = String::new();
+    if matches!(wanted, Transport::Auto | Transport::Loopback) {
         let settings = Settings { mode: or(asked.mode, Mode::Read), ..asked };
         let channel = match hosts.map(|host| &host.boot_id) {
             [Some(theirs), Some(ours)] if theirs != ours => Err(error!(Unavailable, "the peer is on another host")),
             _ if carries_bytes => loopback::open(control, local, settings)?.map(Some),
             _ => Ok(None),
         };
-        let why = if wanted == Transport::Auto {
-            "auto chose loopback: the peer is on this host"
-        } else {
-            "loopback was asked for"
-        };
+        let why = why(wanted, Transport::Loopback, "the peer is on this host");
         match channel {
-            Ok(channel) => return Ok(Opened { channel, transport: Transport::Loopback, settings, why: why.into() }),
-            Err(cause) => apart = Some(cause.to_string()),
+            Ok(channel) => return Ok(Opened { channel, transport: Transport::Loopback, settings, why }),
+            Err(cause) => apart = cause.to_string(),
         }
     }
-    let why = why_tcp(wanted, hosts, apart)?;
+    ensure!(wanted != Transport::Loopback, Unavailable, "cannot use transport loopback: {apart}; use transport auto");
+    let by_tcp =
+        wanted == Transport::Tcp || wanted == Transport::Auto && hosts.iter().all(|host| host.rdma_adapters == 0);
+    let (transport, why) = if by_tcp {
+        (Transport::Tcp, why(wanted, Transport::Tcp, &format!("{apart}, and neither host has an RDMA adapter")))
+    } else {
+        let ours = local.fabric.as_ref().map(|fabric| fabric.transport).map_err(Clone::clone);
+        control.say(&ours)?;
+        let mut fabrics = [control.hear()?, ours];
+        fabrics.rotate_left(usize::from(asked.side == Side::Sender));
+        let transport = common_fabric(wanted, fabrics, &apart)?;
+        (transport, why(wanted, transport, &format!("{apart}, and both have its adapters")))
+    };
     ensure!(
         asked.path != Path::Mapped,
         Unavailable,
         "path \"mapped\" needs transport loopback, but {why}; use another path"
     );
-    // Pushing saves a round trip for each chunk.
-    let settings = Settings { mode: or(asked.mode, Mode::Write), ..asked };
-    let channel = carries_bytes.then(|| tcp::open(control, local, settings)).transpose()?;
-    Ok(Opened { channel, transport: Transport::Tcp, settings, why })
+    // On tcp, pushing saves a round trip for each chunk.
+    let settings = Settings { mode: or(asked.mode, if by_tcp { Mode::Write } else { Mode::Read }), ..asked };
+    if !carries_bytes {
+        Ok(Opened { channel: None, transport, settings, why })
+    } else if by_tcp {
+        Ok(Opened { channel: Some(tcp::open(control, local, settings)?), transport, settings, why })
+    } else {
+        let (channel, mode, rails) = rdma::open(control, local, &local.fabric.clone()?, asked)?;
+        Ok(Opened {
+            channel: Some(channel),
+            transport,
+            settings: Settings { mode, ..asked },
+            why: format!("{why}; {rails}"),
+        })
+    }
+}
+
+fn why(wanted: Transport, chosen: Transport, reason: &str) -> String {
+    if wanted == Transport::Auto { format!("auto chose {chosen}: {reason}") } else { format!("{chosen} was asked for") }
 }
 
 fn or(mode: Mode, default: Mode) -> Mode {
@@ -86,22 +110,28 @@ fn wanted(hosts: [&Host; 2]) -> Result<Transport> {
     }
 }
 
-/// `apart` says why loopback cannot be used, if it was tried.
-fn why_tcp(wanted: Transport, hosts: [&Host; 2], apart: Option<String>) -> Result<String> {
-    let Some(apart) = apart else { return Ok("tcp was asked for".into()) };
-    ensure!(
-        wanted == Transport::Auto,
-        Unavailable,
-        "cannot use transport loopback: {apart}; use transport tcp or auto"
-    );
-    let [theirs, ours] = hosts.map(|host| host.rdma_adapters);
-    ensure!(
-        theirs == 0 && ours == 0,
-        Unavailable,
-        "auto does not settle for TCP: {apart}, the prefill's host has {theirs} RDMA adapters and the decode's {ours}, \
-         and this build has no transport for them; ask for transport tcp to use it anyway"
-    );
-    Ok(format!("auto chose tcp: {apart}, and neither host has an RDMA adapter"))
+/// `fabrics` has what the sender's adapters carry, and the receiver's. `apart` says why loopback cannot be used.
+fn common_fabric(wanted: Transport, fabrics: [Result<Transport>; 2], apart: &str) -> Result<Transport> {
+    if let [Ok(theirs), Ok(ours)] = fabrics
+        && theirs == ours
+    {
+        return Ok(ours);
+    }
+    let [prefill, decode] = fabrics.map(|fabric| match fabric {
+        Ok(transport) => format!("has {transport}"),
+        Err(cause) => format!("has no fabric ({cause})"),
+    });
+    Err(match wanted {
+        Transport::Auto => error!(
+            Unavailable,
+            "auto does not settle for TCP where a host has RDMA adapters: {apart}, the prefill {prefill} and the decode \
+             {decode}; mend that, or ask for transport tcp to use it anyway"
+        ),
+        _ => error!(
+            Unavailable,
+            "{wanted} was asked for, but the prefill {prefill} and the decode {decode}; ask for it on both sides"
+        ),
+    })
 }
 
 #[cfg(test)]
@@ -109,12 +139,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_auto_without_adapters_falls_to_tcp() {
-        let host = |rdma_adapters| Host { asked: Transport::Auto, boot_id: None, rdma_adapters };
-        let choose = |wanted, theirs, ours| why_tcp(wanted, [&host(theirs), &host(ours)], Some("far".into()));
-        assert!(choose(Transport::Auto, 0, 0).unwrap().starts_with("auto chose tcp: far"));
-        assert!(choose(Transport::Auto, 16, 0).unwrap_err().to_string().contains("16 RDMA adapters"));
-        assert!(choose(Transport::Auto, 0, 1).is_err());
-        assert!(choose(Transport::Loopback, 0, 0).is_err());
+    fn a_fabric_is_taken_only_if_both_sides_have_it() {
+        let choose = |theirs, ours| common_fabric(Transport::Auto, [theirs, ours], "far");
+        assert_eq!(choose(Ok(Transport::Efa), Ok(Transport::Efa)), Ok(Transport::Efa));
+        assert!(choose(Ok(Transport::Efa), Ok(Transport::Roce)).is_err());
+        let error = choose(Ok(Transport::Roce), Err(error!(Unavailable, "no UCX"))).unwrap_err().to_string();
+        assert!(error.contains("the prefill has roce and the decode has no fabric (no UCX)"), "{error}");
     }
 }

@@ -1,5 +1,6 @@
 //! Joins a channel to the copy engines: what the channel cannot carry as it is goes through a staging slot.
 
+use super::control::Control;
 use super::{Channel, Local, Parcel, Settings};
 use crate::Result;
 use crate::copy::{Copier, Done};
@@ -53,6 +54,15 @@ impl Conduit {
             }
         }
         Ok(Self { channel, copier: local.copier.clone(), settings, parts, staging, waiting: Mutex::default() })
+    }
+
+    pub fn channel(&self) -> &dyn Channel {
+        &*self.channel
+    }
+
+    /// Both ends call this last in set-up.
+    pub fn share(&self, control: &mut Control) -> Result<()> {
+        self.channel.share(control, self.parts.iter().any(|part| matches!(part, Handling::OneSided(_))))
     }
 
     /// Reads `from`, a view of the sender's pool.

@@ -6,6 +6,7 @@ mod conduit;
 pub(crate) mod control;
 mod iovec;
 mod loopback;
+pub(crate) mod rdma;
 mod tcp;
 
 pub(crate) use address::Address;
@@ -28,6 +29,8 @@ pub(crate) struct Local {
     pub pool: Arc<Pool>,
     pub copier: Arc<Copier>,
     pub switchboard: Switchboard,
+    /// Its adapters, or why it has none.
+    pub fabric: Result<Arc<rdma::Fabric>>,
 }
 
 /// What both ends of a link have settled before its channel opens.
@@ -56,9 +59,12 @@ pub(crate) struct Parcel {
     pub packed: bool,
 }
 
+/// Sends a note to the channel's other end. It arrives before the word of any `done` that is called later.
+pub(crate) type Tell = Box<dyn Fn(Vec<u8>) + Send>;
+
 /// One transport's end of a link. A sender's is called to `expose` or `write`, and a receiver's for the rest.
 ///
-/// No call blocks. Each `done` is called exactly once, in any order and from any thread, unless the channel is dropped
+/// Once the link is up, no call blocks. Each `done` is called exactly once, in any order and from any thread, unless the channel is dropped
 /// first. A lane carries one chunk at a time. Pool memory is touched only under [`Extent::enter`], and an access is
 /// held only for work that ends without the peer's help, such as a posted read, which completes or fails. Dropping the
 /// channel fences its staging: nothing that the peer does afterwards reaches memory that is used again.
@@ -77,6 +83,19 @@ pub(crate) trait Channel: Send + Sync {
 
     /// A pool whose one tensor has a slot for each lane. It is asked for at most once.
     fn staging(&self) -> Result<Arc<Pool>>;
+
+    /// The last step of set-up, once the paths are chosen and the staging is made.
+    fn share(&self, _control: &mut control::Control, _pool_is_read: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// The link is up.
+    fn attach(&self, _tell: Tell) {}
+
+    /// Takes a note from the other end.
+    fn hear(&self, _note: &[u8]) -> Result<()> {
+        Err(error!(Protocol, "it sent a note that this transport has no use for"))
+    }
 
     /// `read` mode: lets the receiver read `from` once, until the lane's next chunk.
     fn expose(&self, lane: usize, from: Parcel);

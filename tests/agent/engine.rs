@@ -3,8 +3,10 @@
 use crate::oracle::{self, Allocator, Content, Memory, Shape, Spec, Tables};
 use crate::support::pool::{Kind, Pool};
 use kvferry::{Agent, Blocks, Config, Ending, Event, Layout, Offer, Publish, Receive};
+use serde_json::{Value, json};
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 /// Long enough for anything that should happen to happen.
@@ -18,14 +20,32 @@ pub fn config(json: &str) -> Config {
 
 /// Every way that bytes can take between two agents.
 pub fn every_way() -> Vec<Config> {
-    let ways = [("loopback", "read", "mapped"), ("loopback", "read", "direct")].into_iter();
-    let both_modes = [("loopback", "packed"), ("tcp", "direct"), ("tcp", "packed")].into_iter();
-    let ways =
-        ways.chain(both_modes.flat_map(|(transport, path)| ["read", "write"].map(|mode| (transport, mode, path))));
-    let json = |(transport, mode, path)| {
-        format!(r#"{{"transport":"{transport}","mode":"{mode}","path":"{path}","staging_bytes":"64KiB"}}"#)
-    };
-    ways.map(|way| config(&json(way))).collect()
+    every_way_in_json().iter().map(|way| config(&way.to_string())).collect()
+}
+
+/// `KVFERRY_TEST_AGENTS` lists the settings of each RDMA transport that can run here.
+pub fn every_way_in_json() -> Vec<Value> {
+    static SKIPPED: Once = Once::new();
+    let fabrics = std::env::var("KVFERRY_TEST_AGENTS").unwrap_or_else(|_| {
+        SKIPPED.call_once(|| crate::support::skipped("efa and roce, which tests/fabrics.sh provides"));
+        "[]".into()
+    });
+    let mut agents = vec![json!({"transport": "loopback"}), json!({"transport": "tcp"})];
+    agents.extend(serde_json::from_str::<Vec<Value>>(&fabrics).unwrap());
+    let mut ways = Vec::new();
+    for agent in agents {
+        let unpacked: &[_] = match (agent["transport"].as_str(), agent["provider"].as_str()) {
+            (Some("loopback"), _) => &[("read", "mapped"), ("read", "direct")],
+            (Some("efa"), Some("tcp")) => &[],
+            _ => &[("read", "direct"), ("write", "direct")],
+        };
+        for (mode, path) in [unpacked, &[("read", "packed"), ("write", "packed")]].concat() {
+            let mut way = agent.clone();
+            (way["mode"], way["path"], way["staging_bytes"]) = (mode.into(), path.into(), "64KiB".into());
+            ways.push(way);
+        }
+    }
+    ways
 }
 
 pub struct Rank {

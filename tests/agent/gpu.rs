@@ -21,7 +21,9 @@ fn gpu_pools_move_exactly_to_and_from_each_kind_of_memory() {
     ];
     for mut way in every_way().into_iter().filter(|way| way.path != Path::Direct) {
         for [theirs, ours] in sides {
-            way.path = Path::Auto;
+            // An adapter may refuse memory that cannot be shared, and then the agent does not start.
+            let packs = ours == [Kind::GpuUnshareable] && way.transport == kvferry::Transport::Efa;
+            way.path = if packs { Path::Packed } else { Path::Auto };
             let (mut prefill, mut decode) =
                 (Engine::within(theirs, &model, &tp(1), &way), Engine::within(ours, &model, &decode, &way));
             prefill.offer("r", 100);

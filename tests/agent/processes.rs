@@ -1,6 +1,6 @@
 //! A prefill in a process of its own: how its pool is reached, and what its stop or death does.
 
-use crate::engine::{Engine, QUIET, config, every_way};
+use crate::engine::{Engine, QUIET, config, every_way_in_json};
 use crate::oracle::{Shape, Spec, gqa, tp};
 use crate::support::pool::Kind;
 use kvferry::{Code, Config, Ending, Path, Report};
@@ -20,8 +20,8 @@ fn model() -> (Vec<Spec>, Shape) {
 #[ignore = "the other tests run it as their prefill"]
 fn prefill() {
     let Ok(kind) = std::env::var(KIND) else { return };
-    let mut engine =
-        Engine::within(&[serde_json::from_str(&kind).unwrap()], &model().0, &model().1, &Config::default());
+    let (kind, settings): (Kind, String) = serde_json::from_str(&kind).unwrap();
+    let mut engine = Engine::within(&[kind], &model().0, &model().1, &config(&settings));
     for request in std::io::stdin().lines() {
         engine.offer(&request.unwrap(), 48);
         println!("offered at {}", engine.address());
@@ -32,10 +32,14 @@ struct Prefill(Child, Lines<BufReader<ChildStdout>>);
 
 impl Prefill {
     fn new(kind: Kind) -> Self {
+        Self::with(kind, "{}")
+    }
+
+    fn with(kind: Kind, settings: &str) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command
             .args(["--exact", "processes::prefill", "--ignored", "--nocapture"])
-            .env(KIND, serde_json::to_string(&kind).unwrap());
+            .env(KIND, serde_json::to_string(&(kind, settings)).unwrap());
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let lines = BufReader::new(child.stdout.take().unwrap()).lines();
         Self(child, lines)
@@ -123,8 +127,8 @@ fn a_process_that_may_not_trace_its_peer_stages_or_maps_and_says_so() {
 
 #[test]
 fn a_frozen_sender_neither_delays_a_cancel_nor_touches_its_blocks_and_a_dead_one_fails_the_rest() {
-    for way in every_way() {
-        let (mut prefill, mut decode) = (Prefill::new(Kind::Shared), decode(Kind::Ordinary, &way));
+    for way in every_way_in_json().iter().map(ToString::to_string) {
+        let (mut prefill, mut decode) = (Prefill::with(Kind::Shared, &way), decode(Kind::Ordinary, &config(&way)));
         let source = prefill.offer("r");
         decode.receive("never offered", &source, 0..48);
         crate::engine::eventually("linked", || !decode.ranks[0].agent.stats().links.is_empty());

@@ -101,6 +101,10 @@ fn pieces_are_never_moved_one_operation_each() {
     let (model, side) = (gqa(101, 0, 2), Shape { block: 2, blocks: 2200, axes: "block token kv dim".into(), ..tp(1) });
     for mut way in every_way() {
         way.staging_bytes = 32 << 20;
+        // An adapter takes one piece an operation, which is why only a forced direct path hands it short ones.
+        if matches!(way.transport, Transport::Efa | Transport::Roce) && way.path == Path::Direct {
+            way.path = Path::Auto;
+        }
         let (prefill, mut decode) = (Engine::with(&model, &side, &way), Engine::with(&model, &side, &way));
         for (request, step, most) in [("adjacent", 1, 101), ("scattered", 2, 120)] {
             let blocks = Blocks::new().table("attn", (0..1100).map(|block| block * step));

@@ -36,7 +36,10 @@ fn json_has_every_flow_and_ack_set() {
     let flow = &plan["flows"][5];
     assert_eq!(flow["decode_interleave"], json!({"rank": 5, "world": 8, "step": 1}));
     assert_eq!(flow["piece_bytes"], 576);
-    assert_eq!(flow["paths"], json!({"loopback_shared": "mapped", "loopback": "packed", "tcp": "packed"}));
+    assert_eq!(
+        flow["paths"],
+        json!({"loopback_shared": "mapped", "loopback": "packed", "tcp": "packed", "efa": "packed", "roce": "packed"})
+    );
 }
 
 #[test]

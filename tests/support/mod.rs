@@ -6,3 +6,8 @@ pub mod hosts;
 pub mod oracle;
 pub mod pool;
 pub mod strategies;
+
+/// Says so past the test harness, which hides what a passing test prints.
+pub fn skipped(what: &str) {
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("skipped: {what}\n").as_bytes());
+}

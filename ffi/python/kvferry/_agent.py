@@ -63,6 +63,10 @@ class Agent:
         staging_bytes: int | str | None = None,
         multiprocessors: int | None = None,
         peer_timeout: float | None = None,
+        adapters: str | Iterable[str] | None = None,
+        provider: str | None = None,
+        gid_index: int | None = None,
+        traffic_class: int | None = None,
     ) -> None:
         if not isinstance(layout, Layout):
             raise _check.wrong("layout", layout, "a kvferry.Layout")
@@ -81,6 +85,10 @@ class Agent:
             staging_bytes=(_size, staging_bytes),
             multiprocessors=(_check.integer, multiprocessors),
             peer_timeout=(_check.finite, peer_timeout),
+            adapters=(_names, adapters),
+            provider=(_check.text, provider),
+            gid_index=(_check.integer, gid_index),
+            traffic_class=(_check.integer, traffic_class),
         )
         self._closed = False
         self._handle = _native.Handle(_native.agent_free)
@@ -275,6 +283,11 @@ def _secret(name: str, secret: object) -> str:
 
 def _file(name: str, path: object) -> str:
     return _check.text(name, os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else path)
+
+
+def _names(name: str, names: object) -> list[str]:
+    listed = names.split(",") if isinstance(names, str) else _check.items(name, names, "names")
+    return [_check.text(name, one) for one in listed]
 
 
 def _size(name: str, size: object) -> int | str:

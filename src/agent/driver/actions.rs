@@ -89,6 +89,7 @@ impl Driver {
             {
                 self.lose(link, &error, now);
             }
+            (MoveId::Pull { link, .. }, Err(error)) if error.code() == Code::PeerLost => self.lose(link, &error, now),
             (MoveId::Serve { link, lane }, result) => self.sender.on_served(link, lane, result.map(drop)),
             (MoveId::Expect { link, lane }, result) => self.receiver.on_expected(link, lane, result, now),
             (MoveId::Pull { link, key, part, bytes }, result) => {

@@ -4,7 +4,7 @@ use crate::Result;
 use crate::agent::card::Deployment;
 use crate::agent::ledger::Ticket;
 use crate::agent::setup::{Connected, Established};
-use crate::protocol::{DeploymentId, Key, MoveId, Order, Snapshot, Terms};
+use crate::protocol::{DeploymentId, Key, LinkId, MoveId, Order, Snapshot, Terms};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -25,6 +25,8 @@ pub(in crate::agent) enum Input {
     Command(Command),
     /// A fence of this request is set.
     Fence(Key),
+    /// For the other end of a link's channel.
+    Note(LinkId, Vec<u8>),
     Moved(MoveId, Result<u64>),
     Accepted(Result<Option<Box<Established>>>),
     Discovered(Arc<str>, Result<Deployment>),

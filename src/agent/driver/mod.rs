@@ -146,6 +146,7 @@ impl Driver {
     fn on_message(&mut self, link: LinkId, message: Message, now: Instant) -> Result<()> {
         match message {
             Message::Heartbeat => Ok(()),
+            Message::Note(note) => self.links.conduit(link).map_or(Ok(()), |conduit| conduit.channel().hear(&note)),
             Message::ToSender(message) => self.sender.on_message(link, message, now),
             Message::ToReceiver(message) => self.receiver.on_message(link, message, now),
         }
@@ -156,6 +157,7 @@ impl Driver {
             Input::Command(command) => self.on_command(command, now),
             Input::Fence(key) => self.on_fence(key, now),
             Input::Moved(id, result) => self.on_moved(id, result, now),
+            Input::Note(link, note) => self.links.send(link, &Message::Note(note)),
             Input::Accepted(accepted) => {
                 match accepted.and_then(|link| link.map(|link| self.add(*link, now)).transpose()) {
                     Ok(link) => link.into_iter().for_each(|(link, pairing)| self.sender.on_link(link, pairing)),
@@ -212,6 +214,10 @@ impl Driver {
 
     fn add(&mut self, established: Established, now: Instant) -> Result<(LinkId, Arc<Pairing>)> {
         let (link, pairing) = self.links.add(established, now)?;
+        if let Some(conduit) = self.links.conduit(link) {
+            let inbox = self.inbox.clone();
+            conduit.channel().attach(Box::new(move |note| inbox.send(Input::Note(link, note))));
+        }
         let LinkStats { transport, mode, paths, why, .. } = LinkStats::new(&pairing);
         let paths: Vec<_> = paths.iter().map(|path| path.as_str()).collect();
         if paths.is_empty() {

@@ -72,6 +72,7 @@ impl Setup {
         let opened = transport::open(control, &self.local, [&self.host, &hello.host], asked, !route.is_empty())?;
         let (ways, theirs, why): (Vec<Way>, Vec<Space>, String) = control.hear()?;
         let (parts, conduit) = ways::build(&route, &opened, &self.local, [&ours, &theirs], &ways, &[])?;
+        conduit.iter().try_for_each(|conduit| conduit.share(control))?;
         control.say(&())?;
         let (address, transport, mode) = (planned.addresses[rank].clone(), opened.transport, opened.settings.mode);
         let end = End::Prefill { ack_set: planned.plan.ack_set(own.rank) };

@@ -9,7 +9,6 @@ use crate::protocol::{End, Pairing};
 use crate::transport::control::{self, Control};
 use crate::transport::{self, Address, Settings};
 use crate::{Code, Error, Result};
-use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -94,6 +93,7 @@ impl Setup {
             let ways::Choice { ways, pools, why } = ways::choose(&route, &opened, &ours)?;
             let (parts, conduit) = ways::build(&route, &opened, &self.local, [&theirs, &ours], &ways, &pools)?;
             control.say(&(ways, ours, &why))?;
+            conduit.iter().try_for_each(|conduit| conduit.share(control))?;
             control.hear::<()>()?;
             let pairing = Pairing {
                 deployment: prefill.id,
@@ -113,11 +113,7 @@ impl Setup {
 
     fn call<T>(&self, address: &Address, steps: impl FnOnce(&mut Control) -> Result<T>) -> Result<(Control, T)> {
         let timeout = self.config.peer_timeout;
-        let mut socket = Err(std::io::ErrorKind::NotFound.into());
-        for candidate in address.resolve()? {
-            socket = socket.or_else(|_| TcpStream::connect_timeout(&candidate, timeout));
-        }
-        let socket = socket.map_err(|cause| {
+        let socket = address.connect(timeout).map_err(|cause| {
             error!(Unreachable, "{cause}; check the address, that the agent runs, and its `listen` and `advertise`")
         })?;
         let _listed = self.sockets.list(&socket, timeout, false)?;

@@ -80,8 +80,7 @@ pub(super) struct Setup {
 }
 
 impl Setup {
-    pub fn new(config: Config, secrets: Secrets, local: Local, joined: Arc<Joined>) -> Self {
-        let host = Host::this(config.transport);
+    pub fn new(config: Config, secrets: Secrets, local: Local, host: Host, joined: Arc<Joined>) -> Self {
         Self { config, local, sockets: Sockets::default(), secrets, joined, host, plans: Mutex::default() }
     }
 

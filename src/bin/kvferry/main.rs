@@ -3,6 +3,7 @@
 mod bench;
 mod deployment;
 mod doctor;
+mod fabric;
 mod layouts;
 mod model;
 mod plan;

@@ -1,5 +1,6 @@
 //! The CUDA engine: one gather-and-scatter kernel, on a stream of our own. The driver is loaded when a pool needs it.
 
+mod adapters;
 mod driver;
 mod engine;
 mod ipc;
@@ -9,7 +10,7 @@ mod table;
 mod tests;
 
 use super::device::{After, DeviceMapping, Work};
-use super::{Device, Done};
+use super::{Device, DmaBuf, Done};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::memory::{Extent, Pool, Region};
@@ -18,6 +19,7 @@ use driver::{Context, Owned, cu, cu_get};
 use engine::{Engine, SLOTS, Task};
 use launcher::{Launcher, Slot};
 use parking_lot::Mutex;
+use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -141,6 +143,37 @@ impl Device for Cuda {
 
     fn import(&self, handle: &[u8], len: u64, same_process: bool) -> Result<DeviceMapping> {
         ipc::import(&self.context, handle, len, same_process)
+    }
+
+    fn ordinal(&self) -> u32 {
+        self.context.ordinal as u32
+    }
+
+    fn pci_address(&self) -> Result<String> {
+        adapters::pci_address(&self.context)
+    }
+
+    fn make_current(&self) -> Result<()> {
+        // SAFETY: the context is retained.
+        unsafe { cu!(cuCtxSetCurrent(self.context.raw)) }
+    }
+
+    fn alloc(&self, len: u64) -> Result<DeviceMapping> {
+        // SAFETY: the two calls are a pair.
+        let memory = unsafe { self.context.own(|| cu_get!(cuMemAlloc_v2(len as usize)), sys::cuMemFree_v2)? };
+        Ok(DeviceMapping { address: memory.raw, keep: Arc::new(memory) })
+    }
+
+    fn share_with_adapters(&self, range: Range<u64>) -> Option<DmaBuf> {
+        adapters::share(&self.context, range)
+    }
+
+    fn allocator(&self, ranges: &[Range<u64>]) -> &'static str {
+        adapters::allocator(&self.context, ranges)
+    }
+
+    fn show_adapters_writes(&self) -> Result<()> {
+        adapters::show_writes(&self.context)
     }
 }
 

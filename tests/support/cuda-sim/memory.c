@@ -97,6 +97,21 @@ int cuIpcOpenMemHandle_v2(uint64_t *address, Handle handle, unsigned flags) {
     return file < 0 || flags != 1 ? INVALID_VALUE : map(address, handle.size, file, 0);
 }
 
+int cuPointerSetAttribute(const void *value, int which, uint64_t address) { return find(address, 0).size ? OK : INVALID_VALUE; }
+
+// A dma-buf is the allocation's file, at the position where the range starts.
+int cuMemGetHandleForAddressRange(int *file, uint64_t address, size_t size, int kind, unsigned long long flags) {
+    NEED_CONTEXT;
+    Allocation found = find(address, 0);
+    size_t page = getpagesize();
+    if (!found.size || found.file < 0 || (address | size) % page || address + size >= found.base + found.size + page)
+        return INVALID_VALUE;
+    char path[64];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", found.file);
+    *file = open(path, O_RDWR | O_CLOEXEC);
+    return lseek(*file, address - found.base, SEEK_SET) < 0 ? OUT_OF_MEMORY : OK;
+}
+
 int cuIpcCloseMemHandle(uint64_t address) { return cuMemFree_v2(address); }
 
 int cuMemHostAlloc(void **start, size_t size, unsigned flags) { return (*start = malloc(size)) ? OK : OUT_OF_MEMORY; }

@@ -1,10 +1,10 @@
 //! The flags of `kvferry bench`.
 
 use super::pool::Place;
-use crate::deployment;
+use crate::{deployment, fabric};
 use anyhow::{Context, Result, bail};
 use clap::{ValueEnum, value_parser};
-use kvferry::{Config, Mode, Path, Transport};
+use kvferry::{Config, Mode, Path};
 use std::path::PathBuf;
 
 const MAX_TOKENS: u64 = 1 << 24;
@@ -22,9 +22,8 @@ pub struct Args {
     /// The requests that start together
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u64).range(1..=4096))]
     pub(super) in_flight: u64,
-    /// What carries the bytes, such as loopback or tcp
-    #[arg(long, default_value = "auto")]
-    transport: Transport,
+    #[command(flatten)]
+    fabric: fabric::Flags,
     /// Who moves them: read (the decode pulls) or write (the prefill pushes)
     #[arg(long, default_value = "auto")]
     mode: Mode,
@@ -92,8 +91,8 @@ enum Memory {
 
 impl Args {
     pub(super) fn config(&self) -> Config {
-        let mut config = Config::default();
-        (config.transport, config.mode, config.path) = (self.transport, self.mode, self.path);
+        let mut config = self.fabric.config();
+        (config.mode, config.path) = (self.mode, self.path);
         (config.threads, config.streams, config.staging_bytes) = (self.threads, self.streams, self.staging);
         (config.multiprocessors, config.secret_file) = (self.multiprocessors, self.secret_file.clone());
         config

@@ -1,8 +1,8 @@
 //! `kvferry doctor`: what this host has, and what is wrong with it.
 
-use crate::text;
+use crate::{fabric, text};
 use anyhow::{Result, ensure};
-use kvferry::doctor::Host;
+use kvferry::doctor::{Host, Matrix};
 use std::path::PathBuf;
 
 #[derive(clap::Args)]
@@ -16,16 +16,46 @@ pub struct Args {
     /// Also save what was read in a new or empty folder, for a bug report
     #[arg(long, value_name = "DIR")]
     record: Option<PathBuf>,
+    /// Wait here for another host's --peer, and test every pair of adapters
+    #[arg(long, value_name = "HOST:PORT", group = "meeting", conflicts_with_all = ["sysfs", "record"])]
+    listen: Option<String>,
+    /// Test every pair of adapters with the host that has --listen
+    #[arg(long, value_name = "HOST:PORT", group = "meeting", conflicts_with_all = ["sysfs", "record"])]
+    peer: Option<String>,
+    /// A file with the secret that both hosts share, needed beyond loopback
+    #[arg(long, value_name = "FILE", requires = "meeting")]
+    secret_file: Option<PathBuf>,
+    /// Listen beyond loopback without a secret
+    #[arg(long, requires = "meeting")]
+    insecure: bool,
+    #[command(flatten)]
+    fabric: fabric::Flags,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let host = Host::open(args.sysfs.as_deref())?;
-    let report = host.report();
-    if let Some(folder) = &args.record {
-        host.record(folder)?;
-        text::note(format!("recorded in {0}; `kvferry doctor --sysfs {0}` reads it", folder.display()));
-    }
-    text::print(if args.json { serde_json::to_string(&report)? } else { report.to_string() })?;
-    ensure!(report.problems() == 0, "found {}", text::counted(report.problems(), "problem"));
+    let mut config = args.fabric.config();
+    (config.secret_file, config.insecure) = (args.secret_file.clone(), args.insecure);
+    let matrix = match (&args.listen, &args.peer) {
+        (Some(address), _) => {
+            config.listen = address.clone();
+            Matrix::listen(&config, |address| text::note(format!("waiting for `kvferry doctor --peer {address}`")))?
+        }
+        (None, Some(peer)) => Matrix::call(&config, peer)?,
+        (None, None) => {
+            let host = Host::open(args.sysfs.as_deref(), &config)?;
+            if let Some(folder) = &args.record {
+                host.record(folder)?;
+                text::note(format!("recorded in {0}; `kvferry doctor --sysfs {0}` reads it", folder.display()));
+            }
+            let report = host.report();
+            return show(&report, report.problems(), args.json);
+        }
+    };
+    show(&matrix, matrix.problems(), args.json)
+}
+
+fn show(report: &(impl serde::Serialize + ToString), problems: usize, json: bool) -> Result<()> {
+    text::print(if json { serde_json::to_string(report)? } else { report.to_string() })?;
+    ensure!(problems == 0, "found {}", text::counted(problems, "problem"));
     Ok(())
 }

@@ -33,6 +33,8 @@ fn with_paths(flow: &Flow) -> Value {
         "loopback_shared": Path::Mapped,
         "loopback": Transport::Loopback.cheaper_path(flow.piece_bytes),
         "tcp": Transport::Tcp.cheaper_path(flow.piece_bytes),
+        "efa": Transport::Efa.cheaper_path(flow.piece_bytes),
+        "roce": Transport::Roce.cheaper_path(flow.piece_bytes),
     });
     value
 }

@@ -36,11 +36,12 @@ fn flows(flows: &[Flow]) -> Table {
     });
     let lines = lines.collect_vec();
     let crowded = lines.iter().map(Vec::len).sum::<usize>() > GLANCE;
-    let mut table = table(["tensors", "prefill", "decode", "heads", "tokens", "piece", "loopback", "tcp"]);
+    let mut table = table(["tensors", "prefill", "decode", "heads", "tokens", "piece", "loopback", "tcp", "efa, roce"]);
     for (section, lines) in sections.iter().zip(lines) {
         let Flow { tensors, kv, piece_bytes, .. } = section[0];
         let names = collapse::names(tensors).into_iter().chain(kv.map(|half| format!("  {half} only"))).join("\n");
-        let paths = [Transport::Loopback, Transport::Tcp].map(|transport| transport.cheaper_path(*piece_bytes));
+        let paths =
+            [Transport::Loopback, Transport::Tcp, Transport::Efa].map(|transport| transport.cheaper_path(*piece_bytes));
         let cells = [names].into_iter().chain(columns(lines, crowded)).chain([text::size(*piece_bytes)]);
         table.add_row(cells.chain(paths.map(|path| path.to_string())));
     }

@@ -1,0 +1,198 @@
+//! A link over the fabric, as the agent sees it.
+
+use super::Fabric;
+use super::link::{Job, Keys, Role};
+use super::meeting::{Handle, Meeting, Peer};
+use super::nic::Verb;
+use super::start::{Face, gpu_staging, host_staging};
+use crate::Result;
+use crate::copy::{Device, Done};
+use crate::error::{ensure, error};
+use crate::memory::{Extent, Gate, Pool, Region, Space};
+use crate::plan::{Mode, Path, Side, View};
+use crate::protocol::LANES;
+use crate::transport::control::Control;
+use crate::transport::{Channel, Local, Parcel, Settings, Tell};
+use parking_lot::Mutex;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+/// Returns the channel, the mode that it has, and what there is to say about it.
+pub(in crate::transport) fn open(
+    control: &mut Control,
+    local: &Local,
+    fabric: &Arc<Fabric>,
+    settings: Settings,
+) -> Result<(Arc<dyn Channel>, Mode, String)> {
+    let peer = Peer::greet(control, fabric, settings.timeout)?;
+    let [reads, writes] = [Verb::Read, Verb::Write].map(|verb| peer.on_device(fabric, verb));
+    // A read needs no fence when it fails, and can skip staging.
+    let mode = match settings.mode {
+        Mode::Auto if writes && !reads => Mode::Write,
+        Mode::Auto => Mode::Read,
+        asked => asked,
+    };
+    let (verb, on_device) = if mode == Mode::Read { (Verb::Read, reads) } else { (Verb::Write, writes) };
+    let posts = (settings.side == Side::Receiver) == (mode == Mode::Read);
+    let role = Role { posts, verb, on_device, abortable: fabric.face.abilities.abortable, timeout: settings.timeout };
+    let mut meeting = Meeting::new(control, fabric, &peer, role)?;
+    let mut notes = vec![format!("provider {} on {}", peer.face.provider, meeting.pair_up()?)];
+    if !on_device {
+        notes.push(format!("its {mode}s are emulated, by both sides' processors"));
+    }
+    let link = meeting.link;
+    let mut faces = [("prefill", &peer.face), ("decode", &fabric.face)];
+    if settings.side == Side::Sender {
+        (faces[0].1, faces[1].1) = (faces[1].1, faces[0].1);
+    }
+    for (side, face) in faces {
+        if let Err(cause) = stages_on_gpu(face, role)
+            && face.tensors.iter().any(|(_, space)| *space == Space::Gpu)
+        {
+            notes.push(format!("the {side} stages its GPU memory through the host: {cause}"));
+        }
+    }
+    let channel = Rdma {
+        their_pool: remote_pool(peer.face.tensors.iter().map(|(range, _)| range.clone())),
+        theirs: peer.face,
+        link,
+        role,
+        settings,
+        device: local.copier.device.clone(),
+        their_staging: OnceLock::new(),
+        expected: Mutex::default(),
+    };
+    Ok((Arc::new(channel), mode, notes.join("; ")))
+}
+
+fn stages_on_gpu(face: &Face, role: Role) -> Result<()> {
+    face.gpu_direct.clone()?;
+    ensure!(role.on_device, Unavailable, "an emulated operation cannot reach it");
+    ensure!(face.tensors.iter().all(|(_, space)| *space == Space::Gpu), Unavailable, "it has host tensors too");
+    Ok(())
+}
+
+fn remote_pool(ranges: impl Iterator<Item = Range<u64>>) -> Arc<Pool> {
+    let region = |range: Range<u64>| Region {
+        address: range.start,
+        len: range.end.saturating_sub(range.start),
+        space: Space::Remote,
+    };
+    // SAFETY: nothing in this process follows a remote address.
+    unsafe { Pool::new(ranges.map(region).collect(), Gate::default(), Vec::new()) }
+}
+
+struct Rdma {
+    link: Handle,
+    role: Role,
+    settings: Settings,
+    device: Option<Arc<dyn Device>>,
+    theirs: Face,
+    their_pool: Arc<Pool>,
+    /// Known to the end that posts, if the link has lanes.
+    their_staging: OnceLock<Arc<Pool>>,
+    expected: Mutex<[Option<Done>; LANES]>,
+}
+
+impl Rdma {
+    /// Whether one side's pool memory of that kind can be given to the adapters as it is.
+    fn reaches(&self, face: &Face, space: Space) -> Result<()> {
+        ensure!(
+            if space == Space::Gpu { self.role.on_device } else { self.role.ends_alone() },
+            Unavailable,
+            "an emulated operation may never end, so it touches only staging"
+        );
+        face.registered(space).clone()
+    }
+
+    /// Moves between `own` and the lane's slot in the peer's staging.
+    fn on_lane(&self, lane: usize, own: Extent, done: Done) {
+        let view = Arc::new(View::contiguous(lane as u64 * self.settings.chunk_bytes, own.len()));
+        let staging = self.their_staging.get().cloned().ok_or_else(|| error!(Protocol, "the peer has no staging"));
+        match staging.and_then(|staging| Extent::new(staging, view, 0..own.len(), Gate::default())) {
+            Ok(slot) => self.push(Job::new(own, slot, (self.role.verb == Verb::Write).then_some(lane), done)),
+            Err(error) => done(Err(error)),
+        }
+    }
+
+    fn push(&self, job: Job) {
+        self.link.run(move |link, resources| link.push(resources, job));
+    }
+}
+
+impl Channel for Rdma {
+    fn reach(&self, path: Path, tensor: usize, into: Space) -> Result<Option<Arc<Pool>>> {
+        ensure!(path == Path::Direct, Unavailable, "an adapter cannot map the sender's pool");
+        let (_, from) = self.theirs.tensors.get(tensor).ok_or_else(|| error!(Protocol, "it lists too few tensors"))?;
+        self.reaches(&self.theirs, *from).map_err(|cause| cause.within("the sender's pool"))?;
+        if self.role.verb == Verb::Write {
+            return Ok(None);
+        }
+        self.reaches(&self.link.fabric().face, into).map_err(|cause| cause.within("the receiver's pool"))?;
+        Ok(Some(self.their_pool.clone()))
+    }
+
+    fn read_pool(&self, from: Extent, to: Extent, done: Done) {
+        self.push(Job::new(to, from, None, done));
+    }
+
+    fn carries(&self, space: Space, packed: bool) -> bool {
+        let writes = self.role.posts && self.role.verb == Verb::Write;
+        writes && !packed && self.reaches(&self.link.fabric().face, space).is_ok()
+    }
+
+    fn staging(&self) -> Result<Arc<Pool>> {
+        let bytes = self.settings.staging_bytes();
+        let staging = match self.device.as_ref().filter(|_| stages_on_gpu(&self.link.fabric().face, self.role).is_ok()) {
+            Some(device) => gpu_staging(&**device, bytes)
+                .map_err(|cause| error!(Device, "cannot allocate {bytes} bytes of staging on the GPU: {cause}; leave it more free memory, or lower `staging_bytes`"))?,
+            None => host_staging(bytes)?,
+        };
+        let registered = staging.clone();
+        self.link.ask(move |link, resources| link.set_staging(resources, registered)).map(|()| staging)
+    }
+
+    fn share(&self, control: &mut Control, pool_is_read: bool) -> Result<()> {
+        if !self.role.posts {
+            return control.say(&self.link.ask(move |link, resources| Ok(link.keys(resources, pool_is_read)))?);
+        }
+        let keys: Vec<Keys> = control.hear()?;
+        if let Some(key) = keys.iter().find_map(|keys| keys.staging.as_ref()) {
+            self.their_staging.get_or_init(|| remote_pool(std::iter::once(key.range.clone())));
+        }
+        self.link.run(move |link, _| link.set_keys(keys));
+        Ok(())
+    }
+
+    fn attach(&self, tell: Tell) {
+        self.link.run(move |link, _| link.attach(tell));
+    }
+
+    fn hear(&self, note: &[u8]) -> Result<()> {
+        let note =
+            postcard::from_bytes(note).map_err(|cause| error!(Protocol, "its rails' note cannot be read: {cause}"))?;
+        self.link.run(move |link, resources| link.hear(resources, note));
+        Ok(())
+    }
+
+    /// The lane's number says where its slot is.
+    fn expose(&self, _lane: usize, _from: Parcel) {}
+
+    fn read(&self, lane: usize, to: Parcel, done: Done) {
+        self.on_lane(lane, to.extent, done);
+    }
+
+    fn write(&self, lane: usize, from: Parcel, done: Done) {
+        self.on_lane(lane, from.extent, done);
+    }
+
+    fn expect(&self, lane: usize, _to: Parcel, done: Done) {
+        self.expected.lock()[lane] = Some(done);
+    }
+
+    fn landed(&self, lane: usize, result: Result<()>) {
+        if let Some(done) = self.expected.lock()[lane].take() {
+            self.link.run(move |link, resources| link.landed(resources, lane, result, done));
+        }
+    }
+}

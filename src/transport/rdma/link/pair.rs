@@ -1,0 +1,157 @@
+//! One of our rails joined to one of a peer's: its keys, its health, and the probes that prove it.
+
+use crate::error::error;
+use crate::transport::rdma::nic::{Key, Peer, Span, Verb};
+use crate::transport::rdma::rail::{Flight, Purpose, Rail};
+use crate::transport::rdma::registration::Registered;
+use crate::transport::rdma::start::PROBE_BYTES;
+use crate::{Error, Result};
+use serde::{Deserialize, Serialize};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+/// What one pair may have in flight: enough for the fastest link, and little for a dead peer to hold up.
+const MOST_BYTES: u64 = 8 << 20;
+const MOST_OPERATIONS: usize = 128;
+/// Large enough for an adapter's full rate, and small enough that a chunk spreads over the rails.
+const LARGEST_OPERATION: u64 = 512 << 10;
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LAST_RETRY: Duration = Duration::from_secs(2);
+
+/// What the end that is read or written gives the other for one pair.
+#[derive(Default, Serialize, Deserialize)]
+pub(in crate::transport::rdma) struct Keys {
+    pub staging: Option<Key>,
+    /// By address. Empty unless the link reads the pool itself.
+    pub pool: Vec<Key>,
+}
+
+pub(super) struct Pair {
+    pub rail: usize,
+    /// Both adapters' names.
+    pub name: String,
+    pub tier: usize,
+    pub peer: Peer,
+    their_scratch: Key,
+    pub theirs: Keys,
+    /// The link's staging on this pair's rail. Each pair has its own key to it, so that one can be fenced alone.
+    pub window: Option<Rc<Registered>>,
+    /// Why it carries nothing.
+    pub fault: Option<Error>,
+    /// Whether it lacks a key to the staging, and so is neither probed nor used.
+    pub fenced: bool,
+    /// The next step towards being up, and when it is due.
+    pub next_step: Option<(Verb, Instant)>,
+    retry: Duration,
+    /// How many operations it has been given.
+    pub posted: u64,
+    flying: usize,
+    bytes: u64,
+    /// Since when it has had work and no answer.
+    waiting_since: Option<Instant>,
+}
+
+impl Pair {
+    pub fn new(rail: usize, name: String, tier: usize, peer: Peer, their_scratch: Key) -> Self {
+        Self {
+            rail,
+            name,
+            tier,
+            peer,
+            their_scratch,
+            theirs: Keys::default(),
+            window: None,
+            fault: Some(unanswered()),
+            fenced: false,
+            next_step: None,
+            retry: FIRST_RETRY,
+            posted: 0,
+            flying: 0,
+            bytes: 0,
+            waiting_since: None,
+        }
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.fault.is_none() && !self.fenced
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.bytes < MOST_BYTES && self.flying < MOST_OPERATIONS
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.flying == 0
+    }
+
+    pub fn load(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn has_stalled(&self, now: Instant, patience: Duration) -> bool {
+        self.waiting_since.is_some_and(|since| since + patience <= now)
+    }
+
+    /// Takes it out of use, and says when to try it again.
+    pub fn go_down(&mut self, cause: Error, now: Instant) {
+        (self.fault, self.waiting_since, self.next_step) = (Some(cause), None, Some((Verb::Write, now + self.retry)));
+        self.retry = LAST_RETRY.min(self.retry * 2);
+    }
+
+    pub fn come_up(&mut self) {
+        (self.fault, self.next_step, self.retry) = (None, None, FIRST_RETRY);
+    }
+
+    /// A pair is proved by a large write and then a large read, so that both directions have carried full packets.
+    pub fn probe(&mut self, rail: &mut Rail, purpose: Purpose, verb: Verb, now: Instant) -> Result<()> {
+        let (local, key) = (rail.scratch.clone(), self.their_scratch.clone());
+        let span =
+            Span { local: local.key.range.start, remote: key.range.start, len: PROBE_BYTES.min(rail.nic.largest()) };
+        let posted = rail.post(Flight { purpose, verb, span, peer: self.peer.clone(), local, _access: None }, &key)?;
+        self.on_post(posted.then_some(span.len), now);
+        self.next_step = self.next_step.filter(|_| !posted);
+        Ok(())
+    }
+
+    /// The registrations that hold the start of `span`, and as much of it as one operation can take.
+    pub fn locate(&self, rail: &Rail, span: Span) -> Result<(Rc<Registered>, &Key, Span)> {
+        let local = holder(self.window.as_ref(), &rail.pool, |window| &window.key, span.local);
+        let remote = holder(self.theirs.staging.as_ref(), &self.theirs.pool, |key| key, span.remote);
+        let (local, remote) =
+            local.zip(remote).ok_or_else(|| error!(Protocol, "some bytes to move are not registered"))?;
+        let within = (local.key.range.end - span.local).min(remote.range.end - span.remote);
+        let len = span.len.min(within).min(LARGEST_OPERATION).min(rail.nic.largest());
+        Ok((local.clone(), remote, Span { len, ..span }))
+    }
+
+    /// `None` if the queue was full.
+    pub fn on_post(&mut self, bytes: Option<u64>, now: Instant) {
+        self.waiting_since.get_or_insert(now);
+        self.posted += u64::from(bytes.is_some());
+        self.flying += usize::from(bytes.is_some());
+        self.bytes += bytes.unwrap_or(0);
+    }
+
+    /// Its link has nothing left to post, so a queue that was full no longer holds it up.
+    pub fn on_drained(&mut self) {
+        self.waiting_since = self.waiting_since.filter(|_| self.flying > 0 || self.fault.is_some());
+    }
+
+    pub fn on_end(&mut self, bytes: u64, now: Instant) {
+        (self.flying, self.bytes) = (self.flying - 1, self.bytes - bytes);
+        self.waiting_since = self.waiting_since.filter(|_| self.flying > 0).map(|_| now);
+    }
+}
+
+fn holder<'a, T>(staging: Option<&'a T>, pool: &'a [T], key: impl Fn(&T) -> &Key, address: u64) -> Option<&'a T> {
+    let in_pool = pool.get(pool.partition_point(|window| key(window).range.end <= address));
+    staging.into_iter().chain(in_pool).find(|window| key(window).range.contains(&address))
+}
+
+pub(in crate::transport::rdma) fn unanswered() -> Error {
+    error!(
+        PeerLost,
+        "no answer came; a link is down, the two adapters are on different rails, a firewall or security group drops \
+         the traffic, a switch's MTU is below the adapters', or the peer has stopped"
+    )
+}

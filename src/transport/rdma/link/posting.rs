@@ -1,0 +1,139 @@
+//! Spreads a link's jobs over its pairs, under the credits of each pair and each rail.
+
+use super::{Job, Link, Note};
+use crate::Result;
+use crate::error::error;
+use crate::memory::Space;
+use crate::transport::rdma::engine::Resources;
+use crate::transport::rdma::nic::{Span, Verb};
+use crate::transport::rdma::pairing::Ends;
+use crate::transport::rdma::rail::{Flight, Purpose};
+use std::time::Instant;
+
+/// A job posts this much before the next has its turn. So chunks finish one after another, and a small request does
+/// not wait for all of a large one.
+const TURN_BYTES: u64 = 4 << 20;
+
+impl Link {
+    pub fn push(&mut self, resources: &mut Resources, job: Job) {
+        if let Some(error) = &self.broken {
+            return resources.finished.push((job.done, Err(error.clone())));
+        }
+        self.next_job += 1;
+        self.jobs.insert(self.next_job, job);
+        self.turns.push_back(self.next_job);
+    }
+
+    pub fn has_jobs(&self) -> bool {
+        !self.jobs.is_empty()
+    }
+
+    /// Posts what it can.
+    pub fn advance(&mut self, resources: &mut Resources, now: Instant) {
+        self.tend(resources, now);
+        let mut full = Vec::new();
+        while let Some(&id) = self.turns.front() {
+            if !self.jobs.get(&id).is_some_and(Job::has_spans) {
+                self.turns.pop_front();
+                self.turn_bytes = 0;
+                self.finish(resources, id);
+            } else if self.turn_bytes >= TURN_BYTES {
+                self.turns.rotate_left(1);
+                self.turn_bytes = 0;
+            } else if let Some(ends) = self.emptiest(resources, &full) {
+                if !self.post(resources, ends, id, now) {
+                    full.push(ends);
+                }
+            } else {
+                break;
+            }
+        }
+        if self.turns.is_empty() {
+            self.pairs.values_mut().for_each(|pair| pair.on_drained());
+        }
+        self.check_stranded(resources, now);
+    }
+
+    /// Among the best pairs that are up. Ties go to the one that has done least, so that short jobs use every rail.
+    fn emptiest(&self, resources: &Resources, full: &[Ends]) -> Option<Ends> {
+        let up = || self.pairs.iter().filter(|(_, pair)| pair.is_up());
+        let tier = up().map(|(_, pair)| pair.tier).min()?;
+        let open = up().filter(|(ends, pair)| pair.tier == tier && pair.has_room() && !full.contains(ends));
+        let rails = &resources.rails;
+        open.min_by_key(|(_, pair)| (pair.load(), rails[pair.rail].load, pair.posted)).map(|(&ends, _)| ends)
+    }
+
+    /// Returns `false` if the pair takes nothing more for now.
+    fn post(&mut self, resources: &mut Resources, ends: Ends, id: u64, now: Instant) -> bool {
+        let (Some(job), Some(pair)) = (self.jobs.get_mut(&id), self.pairs.get_mut(&ends)) else { return false };
+        let (rail, Some(whole)) = (&mut resources.rails[pair.rail], job.next_span()) else { return false };
+        let ((local, key, span), access) =
+            match pair.locate(rail, whole).and_then(|found| Ok((found, job.local.enter()?))) {
+                Ok(ready) => ready,
+                Err(error) => {
+                    job.error = Some(error);
+                    return true;
+                }
+            };
+        let (purpose, peer) = (Purpose::Move { link: self.id, ends, job: id }, pair.peer.clone());
+        let posted = rail.post(Flight { purpose, verb: self.role.verb, span, peer, local, _access: Some(access) }, key);
+        let sent = if posted == Ok(true) { span.len } else { 0 };
+        job.give_back(Span { local: whole.local + sent, remote: whole.remote + sent, len: whole.len - sent });
+        job.flying += usize::from(sent > 0);
+        job.operations += u64::from(sent > 0);
+        self.turn_bytes += sent;
+        match posted {
+            Ok(posted) => pair.on_post(posted.then_some(sent), now),
+            Err(cause) => self.fail_pair(resources, ends, cause, now),
+        }
+        sent > 0
+    }
+
+    pub fn on_end(&mut self, resources: &mut Resources, flight: &Flight, result: Result<()>, now: Instant) {
+        let (Purpose::Probe { ends, .. } | Purpose::Move { ends, .. }) = flight.purpose else { return };
+        let Some(pair) = self.pairs.get_mut(&ends) else { return };
+        pair.on_end(flight.span.len, now);
+        let Purpose::Move { job: id, .. } = flight.purpose else {
+            return self.on_probed(resources, ends, flight.verb, result, now);
+        };
+        if let (Err(cause), None) = (&result, &pair.fault) {
+            self.fail_pair(resources, ends, cause.clone(), now);
+        }
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        job.flying -= 1;
+        if result.is_err() {
+            job.give_back(flight.span);
+            if !self.turns.contains(&id) {
+                self.turns.push_front(id);
+            }
+        }
+        self.finish(resources, id);
+    }
+
+    /// Ends a job once none of it is left or in flight.
+    fn finish(&mut self, resources: &mut Resources, id: u64) {
+        let ended = self.jobs.get(&id).is_some_and(|job| job.flying == 0 && !job.has_spans());
+        let Some(Job { local, lane, operations, error, done, .. }) = ended.then(|| self.jobs.remove(&id)).flatten()
+        else {
+            return;
+        };
+        if let Some(lane) = lane {
+            self.say(Note::Wrote { lane, operations });
+        }
+        let shown = || resources.show_writes(self.role.verb == Verb::Read && local.space() == Space::Gpu);
+        let result = error.map_or_else(shown, Err).map(|()| operations);
+        resources.finished.push((done, result));
+    }
+
+    fn check_stranded(&mut self, resources: &mut Resources, now: Instant) {
+        let stranded = self.has_jobs() && self.pairs.values().all(|pair| !pair.is_up());
+        self.stranded_since = stranded.then(|| self.stranded_since.unwrap_or(now));
+        if self.stranded_since.is_some_and(|since| since + self.role.timeout <= now) {
+            let (faults, timeout) =
+                (self.health().filter_map(|(_, fault)| fault).collect::<Vec<_>>(), self.role.timeout);
+            let cause =
+                error!(PeerLost, "every rail has been down for {timeout:?} (`peer_timeout`): {}", faults.join("; "));
+            self.give_up(resources, &cause);
+        }
+    }
+}

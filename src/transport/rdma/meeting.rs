@@ -1,0 +1,227 @@
+//! Two fabrics' first contact: they pair their rails, and prove each pair. Any change here needs a new wire version.
+
+use super::Fabric;
+use super::engine::Resources;
+use super::link::{Link, Role, unanswered};
+use super::nic::{Placement, Verb};
+use super::pairing::{Ends, Rails};
+use super::start::Face;
+use crate::error::{ensure, error};
+use crate::transport::control::Control;
+use crate::{Error, Result};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// However short `peer_timeout` is, a first connection gets this long.
+const SHORTEST_PROOF: Duration = Duration::from_secs(2);
+
+/// What the end that posts tells the other.
+#[derive(Serialize, Deserialize)]
+enum Step {
+    /// Asks it to expect operations on these pairs, which `efa-direct` needs. Answered with how each went.
+    Admit(Vec<Ends>),
+    Settle(Vec<(Ends, Option<Error>)>),
+}
+
+/// A link on the fabric's thread, which is closed when this is dropped.
+pub(super) struct Handle {
+    fabric: Arc<Fabric>,
+    id: u64,
+}
+
+impl Handle {
+    pub fn run(&self, work: impl FnOnce(&mut Link, &mut Resources) + Send + 'static) {
+        let id = self.id;
+        self.fabric.run(move |engine| engine.link(id).map_or((), |(link, resources)| work(link, resources)));
+    }
+
+    pub fn ask<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Link, &mut Resources) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let id = self.id;
+        self.fabric.ask(move |engine| {
+            engine.link(id).ok_or_else(super::stopped).and_then(|(link, resources)| work(link, resources))
+        })
+    }
+
+    pub fn fabric(&self) -> &Fabric {
+        &self.fabric
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let id = self.id;
+        self.fabric.run(move |engine| engine.close_link(id));
+    }
+}
+
+/// What each end knows once they have swapped faces.
+pub(super) struct Peer {
+    pub face: Face,
+    /// How long it waits for a message.
+    patience: Duration,
+}
+
+impl Peer {
+    pub fn greet(control: &mut Control, fabric: &Fabric, timeout: Duration) -> Result<Self> {
+        control.say(&(&fabric.face, timeout))?;
+        let (face, patience): (Face, Duration) = control.hear()?;
+        ensure!(!face.rails.is_empty(), Protocol, "it has no rails");
+        let mut providers = [&face.provider, &fabric.face.provider];
+        providers.sort();
+        ensure!(
+            providers[0] == providers[1],
+            Unavailable,
+            "one side has provider {} and the other {}; set the same `provider` on both",
+            providers[0],
+            providers[1]
+        );
+        Ok(Self { face, patience })
+    }
+
+    /// Whether both ends' adapters do it themselves.
+    pub fn on_device(&self, fabric: &Fabric, verb: Verb) -> bool {
+        [&self.face, &fabric.face].iter().all(|face| face.abilities.on_device[verb as usize])
+    }
+}
+
+pub(super) struct Meeting<'a> {
+    pub link: Handle,
+    control: &'a mut Control,
+    peer: &'a Peer,
+    role: Role,
+    placements: [Vec<Placement>; 2],
+    verdicts: crossbeam_channel::Receiver<(Ends, Result<()>)>,
+    /// The latest word on each pair that was tried.
+    pub results: BTreeMap<Ends, Result<()>>,
+}
+
+impl<'a> Meeting<'a> {
+    pub fn new(control: &'a mut Control, fabric: &Arc<Fabric>, peer: &'a Peer, role: Role) -> Result<Self> {
+        let (report, verdicts) = crossbeam_channel::unbounded();
+        let link = Handle { fabric: fabric.clone(), id: fabric.ask(move |engine| Ok(engine.open_link(role, report)))? };
+        let mut placements =
+            [&fabric.face, &peer.face].map(|face| face.rails.iter().map(|rail| rail.placement.clone()).collect());
+        placements.rotate_left(usize::from(!role.posts));
+        Ok(Self { link, control, peer, role, placements, verdicts, results: BTreeMap::new() })
+    }
+
+    pub fn rails(&self) -> Rails<'_> {
+        Rails(self.placements.each_ref().map(Vec::as_slice))
+    }
+
+    /// Returns the pairs in words.
+    pub fn pair_up(&mut self) -> Result<String> {
+        let faults = if self.role.posts { self.lead()? } else { self.follow()? };
+        let tier = |ends: &Ends| self.rails().tier(*ends);
+        let best = faults.iter().filter(|(_, fault)| fault.is_none()).map(|(ends, _)| tier(ends)).min();
+        let in_words = |(ends, fault): &(Ends, Option<Error>)| match fault {
+            Some(fault) => {
+                tracing::warn!(cause = ?fault.to_string(), "rail {:?} is down", self.name(*ends));
+                format!("{} (down at first contact: {fault})", self.name(*ends))
+            }
+            None if Some(tier(ends)) != best => format!("{} (spare)", self.name(*ends)),
+            None => self.name(*ends),
+        };
+        Ok(faults.iter().map(in_words).collect::<Vec<_>>().join(", "))
+    }
+
+    /// This end's adapter first.
+    fn name(&self, ends: Ends) -> String {
+        let mut names = [0, 1].map(|end| self.placements[end][ends[end]].name.as_str());
+        names.rotate_left(usize::from(!self.role.posts));
+        names.join(" to ")
+    }
+
+    fn lead(&mut self) -> Result<Vec<(Ends, Option<Error>)>> {
+        let first = self.rails().first_choice();
+        self.prove(first.clone())?;
+        self.prove(self.rails().second_choice(&first, &self.working()))?;
+        if self.working().is_empty() {
+            let failed = first
+                .iter()
+                .filter_map(|ends| Some(format!("{}: {}", self.name(*ends), self.results[ends].as_ref().err()?)));
+            let failed: Vec<_> = failed.take(2).collect();
+            return Err(error!(
+                Unreachable,
+                "none of the {} pairs of adapters that were tried works: {}; `kvferry doctor --listen` and `--peer` test them all",
+                self.results.len(),
+                failed.join("; ")
+            ));
+        }
+        self.settle(self.rails().last_choice(&first, &self.working()))
+    }
+
+    fn working(&self) -> Vec<Ends> {
+        self.results.iter().filter(|(_, result)| result.is_ok()).map(|(&ends, _)| ends).collect()
+    }
+
+    pub fn settle(&mut self, chosen: Vec<Ends>) -> Result<Vec<(Ends, Option<Error>)>> {
+        let faults = self.link.ask(move |link, resources| Ok(link.settle(resources, &chosen)))?;
+        self.control.say(&Step::Settle(faults.clone())).map(|()| faults)
+    }
+
+    /// Probes `pairs` side by side, and adds them to the results.
+    pub fn prove(&mut self, pairs: Vec<Ends>) -> Result<()> {
+        let admitted = self.admit(pairs.clone())?;
+        ensure!(admitted.len() == pairs.len(), Protocol, "it answers for {} of {} pairs", admitted.len(), pairs.len());
+        for (&ends, admitted) in pairs.iter().zip(admitted) {
+            if let Err(error) = admitted.and_then(|()| self.add(ends)) {
+                self.results.insert(ends, Err(error));
+            }
+        }
+        // A stalled probe fails by itself at half the timeout, so this is only a backstop.
+        let deadline = Instant::now() + self.role.timeout.max(SHORTEST_PROOF);
+        let interval = self.peer.patience.clamp(Duration::from_millis(100), Duration::from_secs(4)) / 4;
+        let mut beat = Instant::now() + interval;
+        while pairs.iter().any(|ends| !self.results.contains_key(ends)) && Instant::now() < deadline {
+            self.results.extend(self.verdicts.recv_deadline(beat).ok());
+            if beat <= Instant::now() {
+                self.admit(Vec::new())?;
+                beat = Instant::now() + interval;
+            }
+        }
+        for ends in pairs {
+            self.results.entry(ends).or_insert_with(|| Err(unanswered()));
+        }
+        Ok(())
+    }
+
+    fn admit(&mut self, pairs: Vec<Ends>) -> Result<Vec<Result<()>>> {
+        self.control.say(&Step::Admit(pairs)).and_then(|()| self.control.hear())
+    }
+
+    /// The other end's part in `prove` and `settle`.
+    pub fn follow(&mut self) -> Result<Vec<(Ends, Option<Error>)>> {
+        loop {
+            match self.control.hear()? {
+                Step::Admit(pairs) => {
+                    let admitted: Vec<_> = pairs.into_iter().map(|ends| self.add(ends)).collect();
+                    self.control.say(&admitted)?;
+                }
+                Step::Settle(faults) => {
+                    faults.iter().try_for_each(|(ends, _)| self.check(*ends))?;
+                    let adopted = faults.clone();
+                    self.link.run(move |link, resources| link.adopt(resources, adopted));
+                    return Ok(faults);
+                }
+            }
+        }
+    }
+
+    fn check(&self, ends: Ends) -> Result<()> {
+        ensure!((0..2).all(|end| ends[end] < self.placements[end].len()), Protocol, "there are no rails {ends:?}");
+        Ok(())
+    }
+
+    fn add(&self, ends: Ends) -> Result<()> {
+        self.check(ends)?;
+        let (tier, theirs) =
+            (self.rails().tier(ends), self.peer.face.rails[ends[usize::from(self.role.posts)]].clone());
+        self.link.ask(move |link, resources| link.add_pair(resources, ends, tier, theirs))
+    }
+}

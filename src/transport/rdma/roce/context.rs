@@ -1,0 +1,116 @@
+//! A UCX context, which is confined to one adapter, and the memory that is registered with it.
+
+use super::Ucx;
+use crate::error::error;
+use crate::transport::rdma::library::text;
+use crate::transport::rdma::nic::{Key, Memory, Region};
+use crate::{Error, Result};
+use kvferry_ucx_sys::*;
+use std::ffi::{CString, c_void};
+use std::ptr::{null, null_mut, with_exposed_provenance_mut};
+use std::rc::Rc;
+
+pub(super) struct Context {
+    pub ucx: Ucx,
+    pub raw: Handle,
+}
+
+impl Context {
+    /// `settings` override the environment.
+    pub fn new(ucx: Ucx, settings: &[(&str, String)]) -> Result<Rc<Self>> {
+        let (api, mut config, mut raw) = (&ucx.api, null_mut(), null_mut());
+        let params =
+            ucp_params_t { field_mask: UCP_PARAM_FIELD_FEATURES, features: UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP };
+        // SAFETY: each call gets C strings and the live configuration, which is released once.
+        unsafe {
+            let read = (api.ucp_config_read)(null(), null(), &raw mut config);
+            outcome(ucx, "reading the UCX_ variables", read)?;
+            let configured = settings.iter().try_for_each(|(name, value)| {
+                let [c_name, c_value] = [name, value.as_str()].map(|text| CString::new(text).unwrap_or_default());
+                let status = (api.ucp_config_modify)(config, c_name.as_ptr(), c_value.as_ptr());
+                outcome(ucx, &format!("setting {name} to {value:?}"), status)
+            });
+            let opened = configured
+                .and_then(|()| outcome(ucx, "ucp_init", (api.ucp_init_version)(1, 18, &params, config, &raw mut raw)));
+            (api.ucp_config_release)(config);
+            let help = "check that the container has /dev/infiniband, and that `ucx_info -d` lists the adapter";
+            opened.map(|()| Rc::new(Self { ucx, raw })).map_err(|cause| error!(Unavailable, "{cause}; {help}"))
+        }
+    }
+
+    /// UCX gives every key both rights, and finds a GPU's dma-buf itself.
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay valid until the region is released.
+    pub unsafe fn register(self: &Rc<Self>, Memory { range, gpu, .. }: &Memory) -> Result<Region> {
+        let (api, context) = (&self.ucx.api, self.clone());
+        let params = ucp_mem_map_params_t {
+            field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+                | UCP_MEM_MAP_PARAM_FIELD_LENGTH
+                | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+            address: with_exposed_provenance_mut(range.start as usize),
+            length: (range.end - range.start) as usize,
+            flags: 0,
+            prot: 0,
+            memory_type: if gpu.is_some() { UCS_MEMORY_TYPE_CUDA } else { UCS_MEMORY_TYPE_HOST },
+        };
+        let (mut handle, mut packed, mut len) = (null_mut(), null_mut(), 0);
+        // SAFETY: the caller keeps the memory. The handle is unmapped once, while its context lives.
+        unsafe {
+            outcome(self.ucx, "ucp_mem_map", (api.ucp_mem_map)(self.raw, &params, &raw mut handle))?;
+            let release = Box::new(move || (api.ucp_mem_unmap)(context.raw, handle) == UCS_OK);
+            let status = (api.ucp_rkey_pack)(self.raw, handle, &raw mut packed, &raw mut len);
+            if let Err(error) = outcome(self.ucx, "ucp_rkey_pack", status) {
+                release();
+                return Err(error);
+            }
+            let bytes = copy(packed, len);
+            (api.ucp_rkey_buffer_release)(packed);
+            Ok(Region { handle, key: Key { range: range.clone(), origin: 0, bytes }, release })
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: its worker and its regions hold it, so they are gone.
+        unsafe { (self.ucx.api.ucp_cleanup)(self.raw) };
+    }
+}
+
+/// # Safety
+///
+/// There must be `len` bytes at `start`.
+pub(super) unsafe fn copy(start: *mut c_void, len: usize) -> Vec<u8> {
+    // SAFETY: the caller's promise.
+    unsafe { std::slice::from_raw_parts(start.cast(), len) }.to_vec()
+}
+
+pub(super) fn outcome(ucx: Ucx, call: &str, status: ucs_status_t) -> Result<()> {
+    match status {
+        UCS_OK => Ok(()),
+        UCS_ERR_NO_MEMORY => Err(error!(System, "{call} failed with ENOMEM")),
+        _ => Err(error!(Unavailable, "{call} failed: {}", in_words(ucx, status))),
+    }
+}
+
+/// Why an operation or a connection failed, with its likely cause.
+pub(super) fn failure(ucx: Ucx, status: ucs_status_t) -> Error {
+    let cause = match status {
+        UCS_ERR_ENDPOINT_TIMEOUT => {
+            "the peer's adapter does not answer; a link is down, the peer has died, the two are on different rails, or \
+             a switch's MTU is below the adapters'"
+        }
+        UCS_ERR_CONNECTION_RESET => "the peer refused the operation; it has closed, died or fenced this rail",
+        UCS_ERR_UNREACHABLE => "no route leads to the peer's adapter, or its GID is of another kind",
+        UCS_ERR_CANCELED => "the connection was closed, or UCX has no way to do this on the adapter",
+        _ => "the operation failed",
+    };
+    error!(PeerLost, "{cause} (UCX: {})", in_words(ucx, status))
+}
+
+fn in_words(ucx: Ucx, status: ucs_status_t) -> String {
+    // SAFETY: it returns a string for any status.
+    unsafe { text((ucx.api.ucs_status_string)(status)) }
+}
