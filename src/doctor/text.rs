@@ -82,7 +82,9 @@ impl Report {
         let kinds = self.adapters.iter().filter(|port| port.usable).map(|port| port.kind.to_string());
         let kinds = kinds.sorted().dedup_with_count().map(|(count, kind)| format!("{count} {kind}")).join(", ");
         let healthy = if self.problems.is_empty() { "No problems. " } else { "" };
-        if kinds.is_empty() {
+        if kinds.is_empty() && self.fabric.is_some() {
+            format!("{healthy}An agent can start, though sysfs shows no usable RDMA adapter.")
+        } else if kinds.is_empty() {
             format!("{healthy}With no usable RDMA adapter, only loopback and tcp are available.")
         } else {
             format!("{healthy}Usable adapters: {kinds}.")

@@ -53,7 +53,7 @@ impl Transport {
             Self::Auto | Self::Loopback => 32 << 10,
             Self::Tcp => 4 << 10,
             // Below this an adapter runs out of operations a second before it fills its link.
-            Self::Efa | Self::Roce => 64 << 10,
+            Self::Efa | Self::Roce => 128 << 10,
         };
         if piece_bytes >= break_even { Path::Direct } else { Path::Packed }
     }

@@ -106,6 +106,10 @@ impl Rank {
         self.blocks(request)
     }
 
+    pub fn free(&mut self, request: &str) {
+        self.allocator.give_back(self.tables.remove(request).unwrap());
+    }
+
     pub fn blocks(&self, request: &str) -> Blocks {
         let tables = self.layout.groups().iter().zip(&self.tables[request]);
         tables.fold(Blocks::new(), |blocks, (group, table)| blocks.table(&group.name, table.clone()))

@@ -2,6 +2,7 @@
 
 mod endings;
 mod engine;
+mod fabrics;
 mod gpu;
 mod mapping;
 mod members;

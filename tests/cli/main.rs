@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod fabrics;
 #[allow(dead_code, reason = "other test targets use the rest")]
 #[path = "../support/hosts/mod.rs"]
 mod hosts;

@@ -259,6 +259,10 @@ impl Allocator {
         });
         tables.collect()
     }
+
+    pub fn give_back(&mut self, tables: Tables) {
+        self.0.iter_mut().zip(tables).for_each(|(free, table)| drop(free.splice(..0, table)));
+    }
 }
 
 /// Where two copies of a rank's memory differ.

@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::memory::{Pool, Space};
-use crate::plan::{Member, Path, Route, Side};
+use crate::plan::{Member, Path, Route, Side, Transport};
 use crate::protocol::{Part, Way};
 use crate::transport::{Channel, Conduit, Handling, Local, Opened};
 use std::sync::Arc;
@@ -54,6 +54,7 @@ fn choose_one(
     let piece = member.runs[0].min(member.runs[1]);
     for path in [Path::Mapped, Path::Direct] {
         match reach(path) {
+            Err(_) if path == Path::Mapped && opened.transport != Transport::Loopback => {}
             Err(cause) => reasons.push(format!("not {path}: {cause}")),
             Ok(_) if path == Path::Direct && opened.transport.cheaper_path(piece) != path => {
                 reasons.push(format!("not direct: pieces of {piece} bytes are cheaper to pack"));

@@ -1,0 +1,108 @@
+//! What only `efa` and `roce` have: the real libraries on the software devices that `tests/fabrics.sh` provides.
+
+mod bindings;
+mod gpu;
+mod libraries;
+mod rails;
+mod registration;
+
+use crate::engine::{Engine, config};
+use crate::oracle::{Shape, Spec, gqa, tp};
+use kvferry::{Agent, Buffer, Config, RailStats};
+use serde_json::{Value, json};
+use std::path::PathBuf;
+use std::process::Command;
+
+const CASE: &str = "KVFERRY_TEST_CASE";
+
+/// Where the libraries are installed.
+fn rig() -> Option<PathBuf> {
+    let rig = std::env::var_os("KVFERRY_TEST_FABRICS").map(PathBuf::from);
+    if rig.is_none() {
+        crate::support::skipped(&format!("{}, which needs tests/fabrics.sh", test_name()));
+    }
+    rig
+}
+
+fn test_name() -> String {
+    std::thread::current().name().unwrap().into()
+}
+
+/// The libraries read their settings once, so each case runs the calling test in a process with a fabric of its own.
+/// A case is words like `NAME=VALUE`, in which `$RIG` stands for [`rig`]. Returns what each process logged.
+fn isolated(cases: &[&str], test: impl FnOnce(usize)) -> Vec<String> {
+    isolated_under(&["env"], cases, test)
+}
+
+fn isolated_under(launcher: &[&str], cases: &[&str], test: impl FnOnce(usize)) -> Vec<String> {
+    if let Ok(case) = std::env::var(CASE) {
+        test(case.parse().unwrap());
+        return Vec::new();
+    }
+    let Some(rig) = rig() else { return Vec::new() };
+    let run = |(case, variables): (usize, &&str)| {
+        let (fabric, mut command) = (tempfile::tempdir().unwrap(), Command::new(launcher[0]));
+        command.args(&launcher[1..]).arg(std::env::current_exe().unwrap());
+        command.args(["--exact", &test_name(), "--nocapture", "--test-threads=2"]);
+        command.env(CASE, case.to_string()).env("EFA_SIM_DIR", fabric.path()).env("EFA_SIM_DEVICES", "4");
+        for (name, value) in variables.split_whitespace().map(|word| word.split_once('=').unwrap()) {
+            command.env(name, value.replace("$RIG", rig.to_str().unwrap()));
+        }
+        let output = command.output().unwrap();
+        let [said, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+        assert!(output.status.success() && said.contains("1 passed"), "with {variables:?}: {}\n{log}", output.status);
+        log
+    };
+    cases.iter().enumerate().map(run).collect()
+}
+
+/// Settings for the simulated adapters with these numbers.
+fn efa(adapters: &[u8], mut settings: Value) -> Config {
+    settings["transport"] = "efa".into();
+    settings["adapters"] = adapters.iter().map(|number| format!("efa_{number}")).collect();
+    config(&settings.to_string())
+}
+
+/// Blocks of 128 KiB, which is just enough for the direct path.
+fn large() -> (Vec<Spec>, Shape) {
+    (gqa(2, 8, 256), Shape { blocks: 16, axes: "block kv token head dim".into(), ..tp(1) })
+}
+
+fn engine(config: &Config) -> Engine {
+    Engine::with(&large().0, &large().1, config)
+}
+
+/// A prefill on adapters 0 and 1, and a decode on 2 and 3.
+fn two_rails(settings: Value) -> (Engine, Engine) {
+    (engine(&efa(&[0, 1], settings.clone())), engine(&efa(&[2, 3], settings)))
+}
+
+fn rails(engine: &Engine) -> Vec<RailStats> {
+    engine.ranks[0].agent.stats().rails
+}
+
+fn line(agent: &Agent) -> String {
+    agent.stats().fabric.unwrap()
+}
+
+fn set_link(adapter: u8, up: bool) {
+    let file = PathBuf::from(std::env::var_os("EFA_SIM_DIR").unwrap()).join(format!("down.0.{adapter}"));
+    if up { std::fs::remove_file(file) } else { std::fs::write(file, "") }.unwrap();
+}
+
+/// An agent whose pool is never freed.
+fn start(config: Config) -> kvferry::Result<Agent> {
+    let layout = tp(1).layouts(&gqa(1, 1, 8)).remove(0);
+    let pool = vec![0u8; layout.tensors()[0].span() as usize].leak();
+    // SAFETY: the pool is leaked.
+    Agent::new(layout, vec![unsafe { Buffer::host(pool.as_mut_ptr(), pool.len()) }], config)
+}
+
+fn ucx_on_tcp() -> Config {
+    config(&json!({"transport": "roce", "provider": "tcp"}).to_string())
+}
+
+#[track_caller]
+fn assert_says(text: &str, words: &[&str]) {
+    assert!(words.iter().all(|word| text.contains(word)), "{text:?} lacks some of {words:?}");
+}

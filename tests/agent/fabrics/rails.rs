@@ -1,0 +1,184 @@
+//! Striping, rails that fail and come back, full queues, and adapters that lack a verb.
+
+use super::{assert_says, efa, engine, isolated, isolated_under, large, line, rails, set_link, two_rails};
+use crate::engine::{Engine, config, eventually, transfer};
+use crate::oracle::{Shape, gqa, tp};
+use kvferry::{Code, Ending, Mode, Path};
+use serde_json::json;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+const PROVIDERS: [&str; 2] = ["efa-direct", "efa"];
+const MODES: [&str; 2] = ["read", "write"];
+
+/// The end that hands operations to its adapters.
+fn poster<'a>(mode: &str, prefill: &'a Engine, decode: &'a Engine) -> &'a Engine {
+    if mode == "read" { decode } else { prefill }
+}
+
+/// A whole request, whose blocks are then free for the next.
+fn serve(prefill: &mut Engine, decode: &mut Engine, request: &str) -> kvferry::Report {
+    let report = transfer(prefill, decode, request, 0..128).remove(0).report;
+    [prefill, decode].into_iter().for_each(|engine| engine.ranks[0].free(request));
+    report
+}
+
+#[test]
+fn a_request_is_striped_over_every_rail_of_unequal_sides_and_counts_the_adapters_operations() {
+    let logs = isolated(&["EFA_SIM_TRACE=1"; 4], |case| {
+        let (mode, path) = (MODES[case % 2], ["direct", "packed"][case / 2]);
+        let settings = json!({"mode": mode, "path": path, "staging_bytes": "4MiB"});
+        let (mut prefill, mut decode) = (engine(&efa(&[0], settings.clone())), engine(&efa(&[1, 2, 3], settings)));
+        serve(&mut prefill, &mut decode, "first contact");
+        eprintln!("begin");
+        let report = serve(&mut prefill, &mut decode, "r");
+        eprintln!("counted {} {}", report.operations, report.bytes);
+        let moved: u64 = rails(poster(mode, &prefill, &decode)).iter().map(|rail| rail.bytes).sum();
+        assert_eq!(moved, 2 * report.bytes);
+    });
+    for log in logs {
+        let (trace, counted) = log.split_once("begin").unwrap().1.split_once("counted ").unwrap();
+        let sizes = trace.lines().filter_map(|line| line.split_once(" of ")?.1.split_once(' ')?.0.parse().ok());
+        let sizes: Vec<u64> = sizes.collect();
+        assert_eq!(counted.trim(), format!("{} {}", sizes.len(), sizes.iter().sum::<u64>()));
+        assert_says(trace, &["0.1 qp", "0.2 qp", "0.3 qp"]);
+    }
+}
+
+/// The simulated adapter lands each failed write again later, and gives a revoked key out again if it is let.
+#[test]
+fn a_rail_that_dies_costs_no_request_is_reported_and_is_used_once_it_is_back() {
+    isolated(&["EFA_SIM_REUSE_KEYS=1"; 8], |case| {
+        let (provider, mode, dying) = (PROVIDERS[case % 2], MODES[case / 2 % 2], [0, 2][case / 4]);
+        let (mut prefill, mut decode) =
+            two_rails(json!({"provider": provider, "mode": mode, "path": "packed", "staging_bytes": "1MiB"}));
+        serve(&mut prefill, &mut decode, "before");
+        set_link(dying, false);
+        (0..3).for_each(|request| drop(serve(&mut prefill, &mut decode, &format!("during {request}"))));
+        for engine in [&prefill, &decode] {
+            eventually("reported", || !rails(engine)[0].up);
+            let rails = rails(engine);
+            assert!(rails[0].failures == 1 && rails[1].up && rails[1].failures == 0, "{rails:?}");
+            assert_says(&rails[0].detail, &["efa_0", "efa_2", "answer"]);
+        }
+        set_link(dying, true);
+        eventually("back", || rails(&prefill)[0].up && rails(&decode)[0].up);
+        let before = rails(poster(mode, &prefill, &decode))[0].bytes;
+        (0..3).for_each(|request| drop(serve(&mut prefill, &mut decode, &format!("after {request}"))));
+        assert!(rails(poster(mode, &prefill, &decode))[0].bytes > before);
+    });
+}
+
+#[test]
+fn a_rail_that_flaps_in_the_middle_of_transfers_changes_no_byte() {
+    isolated(&["EFA_SIM_REUSE_KEYS=1 EFA_SIM_TIMEOUT_MS=5 EFA_SIM_JITTER_US=2000"; 4], |case| {
+        let (mode, path) = (MODES[case % 2], ["direct", "packed"][case / 2]);
+        let (mut prefill, mut decode) = two_rails(json!({"mode": mode, "path": path, "staging_bytes": "1MiB"}));
+        static DONE: AtomicBool = AtomicBool::new(false);
+        let flapping = std::thread::spawn(|| {
+            while !DONE.load(Ordering::Relaxed) {
+                for up in [false, true] {
+                    set_link(2, up);
+                    std::thread::sleep(Duration::from_millis(fastrand::u64(10..60)));
+                }
+            }
+        });
+        let mut requests = 0..;
+        eventually("failed often", || {
+            serve(&mut prefill, &mut decode, &format!("r{}", requests.next().unwrap()));
+            rails(&decode)[0].failures >= 3
+        });
+        DONE.store(true, Ordering::Relaxed);
+        flapping.join().unwrap();
+    });
+}
+
+#[test]
+fn with_every_rail_dead_a_request_fails_with_the_cause_and_the_next_connects_afresh() {
+    isolated(&[""; 2], |case| {
+        let (mut prefill, mut decode) = two_rails(json!({"mode": MODES[case], "peer_timeout": 1.5}));
+        serve(&mut prefill, &mut decode, "before");
+        [0, 1].into_iter().for_each(|adapter| set_link(adapter, false));
+        prefill.offer("lost", 128);
+        decode.receive("lost", &prefill.address(), 0..128);
+        decode.fails(Code::PeerLost, &["every rail has been down", "efa_0", "efa_1", "EFA status 13"]);
+        prefill.ends(1, Ending::Failed);
+        [0, 1].into_iter().for_each(|adapter| set_link(adapter, true));
+        serve(&mut prefill, &mut decode, "after");
+    });
+}
+
+#[test]
+fn a_bad_fabric_is_found_when_two_ranks_first_meet() {
+    isolated(&[""; 4], |case| {
+        let (mode, provider) = (MODES[case % 2], PROVIDERS[case / 2]);
+        let (mut prefill, mut decode) = two_rails(json!({"mode": mode, "provider": provider}));
+        [2, 3].into_iter().for_each(|adapter| set_link(adapter, false));
+        decode.receive("none", &prefill.address(), 0..16);
+        decode.fails(Code::Unreachable, &["none of the 4 pairs", "security group", "doctor"]);
+        set_link(3, true);
+        assert_says(&serve(&mut prefill, &mut decode, "one").why, &["efa_2 to efa_0 (down at first contact"]);
+        set_link(2, true);
+        eventually("up", || rails(&decode).iter().all(|rail| rail.up));
+    });
+}
+
+#[test]
+fn a_full_send_queue_only_delays() {
+    isolated(&["EFA_SIM_SQ_DEPTH=16"; 4], |case| {
+        let settings = json!({"mode": MODES[case % 2], "provider": PROVIDERS[case / 2], "path": "direct"});
+        let (model, shape) = (gqa(1, 0, 2), Shape { block: 1, blocks: 512 * 64, ..tp(1) });
+        let [mut prefill, mut decode] =
+            [0, 1].map(|adapter| Engine::with(&model, &shape, &efa(&[adapter], settings.clone())));
+        (0..512).for_each(|request| decode.receive(&format!("r{request}"), &prefill.address(), 0..32));
+        (0..512).for_each(|request| prefill.offer(&format!("r{request}"), 32));
+        assert!(decode.ends(512, Ending::Received).iter().all(|event| event.report.operations > 32));
+        prefill.ends(512, Ending::Released);
+        decode.assert_exact();
+    });
+}
+
+#[test]
+fn a_verb_that_libfabric_emulates_is_reported_and_touches_only_staging() {
+    isolated(&["EFA_SIM_CAPS=3", "EFA_SIM_CAPS=2"], |case| {
+        let (mut prefill, mut decode) = two_rails(json!({"mode": "write"}));
+        let said = line(&decode.ranks[0].agent);
+        assert_says(&said, &["provider efa of", "emulates writes"]);
+        assert_eq!(said.contains("emulates reads"), case == 1);
+        let report = serve(&mut prefill, &mut decode, "written");
+        assert!(report.path == Some(Path::Packed) && report.why.contains("writes are emulated"), "{report:?}");
+
+        let (mut prefill, mut decode) = two_rails(json!({}));
+        let report = serve(&mut prefill, &mut decode, "read");
+        assert_eq!((report.mode, report.path), (Mode::Read, Some([Path::Direct, Path::Packed][case])));
+    });
+}
+
+#[test]
+fn a_read_by_ucx_moves_to_another_rail_when_an_interface_goes_down() {
+    let namespace = ["unshare", "--map-root-user", "--net"];
+    let ip = |line: &str| assert!(Command::new("sh").args(["-ec", line]).status().unwrap().success(), "{line}");
+    let try_it = Command::new(namespace[0]).args(&namespace[1..]).args(["ip", "link", "add", "type", "veth"]).output();
+    if !try_it.is_ok_and(|output| output.status.success()) {
+        return crate::support::skipped("a failing UCX rail, which needs a network namespace with veth links");
+    }
+    isolated_under(&namespace, &[""], |_| {
+        ip("ip link set lo up; for r in 0 1; do ip link add rail$r type veth peer name end$r
+            ip address add 10.$r.0.1/24 dev rail$r; ip link set rail$r up; ip link set end$r up; done; sleep 1");
+        let start = |adapters| {
+            let settings = json!({"transport": "roce", "provider": "tcp", "adapters": adapters, "peer_timeout": 2});
+            Engine::with(&large().0, &large().1, &config(&settings.to_string()))
+        };
+        let (mut prefill, mut decode) = (start(["rail0", "rail1"]), start(["rail1", "rail0"]));
+        assert_says(&serve(&mut prefill, &mut decode, "before").why, &["rail1 to rail1, rail0 to rail0"]);
+        ip("ip address del 10.1.0.1/24 dev rail1");
+        serve(&mut prefill, &mut decode, "during");
+        assert_eq!(rails(&decode).iter().map(|rail| rail.up).collect::<Vec<_>>(), [false, true]);
+        ip("ip address add 10.1.0.1/24 dev rail1");
+        eventually("back", || rails(&decode)[0].up);
+        let before = rails(&decode)[0].bytes;
+        serve(&mut prefill, &mut decode, "after");
+        assert!(rails(&decode)[0].bytes > before);
+    });
+}
