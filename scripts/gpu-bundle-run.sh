@@ -22,7 +22,7 @@ bench --model llama-3.1-8b --tokens 16
 [ "$failed" = 0 ] || exit 1
 
 step "$site/test-kvferry" copy::cuda
-step "$site/test-agent" gpu:: processes:: --test-threads 1
+step "$site/test-agent" gpu:: processes:: --skip fabrics:: --test-threads 1
 step env PYTHONPATH="$site" python3 -m pytest -q -rs -p no:cacheprovider test_torch_processes.py
 
 # 256 MiB a request, in pieces of 32 KiB, 2 KiB and 576 B.

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs a command with the real libfabric on simulated EFA adapters, and the real UCX on its tcp transport:
 #
-#   tests/fabrics.sh cargo test --test agent --test fabrics
+#   tests/fabrics.sh cargo test --test agent --test cli
 #
 # It needs micromamba and a C compiler, and installs the libraries into target/fabrics.
 set -euo pipefail

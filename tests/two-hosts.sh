@@ -42,3 +42,21 @@ if [ -z "$(ls /sys/class/infiniband 2>/dev/null)" ]; then
 else
     expect 1 "auto does not settle for TCP" --transport auto
 fi
+
+[ -n "${KVFERRY_TEST_FABRICS:-}" ] || { echo "skipped: two hosts with EFA, which needs tests/fabrics.sh"; exit 0; }
+export KVFERRY_SYSFS=$folder/sysfs
+for adapter in efa_0 efa_1; do
+    path=$KVFERRY_SYSFS/class/infiniband/$adapter
+    mkdir -p "$path"/{device,ports/1} && ln -s ../efa "$path/device/driver" && echo "4: ACTIVE" >"$path/ports/1/state"
+done
+expect 0 "auto chose efa" --transport auto
+KVFERRY_LIBFABRIC=/absent/libfabric.so.1 expect 1 "auto does not settle for TCP.*EFA installer" --transport auto
+unset KVFERRY_SYSFS
+
+check=$(dirname "$0")/../scripts/check-fabric.sh
+export TOKENS=256 PATH=$(dirname "$(command -v "$kvferry")"):$PATH
+EFA_SIM_HOST=1 there "$check" listen 0.0.0.0:7000 "$folder/secret" cpu --transport efa >/dev/null 2>&1 &
+listener=$!
+"$check" peer 192.0.2.2:7000 "$folder/secret" cpu --transport efa >"$folder/output" 2>&1 || { cat "$folder/output"; exit 1; }
+wait "$listener"
+echo "two hosts, scripts/check-fabric.sh: $(grep -c "every byte of every request" "$folder/output") benchmarks verified"

@@ -14,9 +14,12 @@ use itertools::Itertools;
 use std::fmt::{self, Display};
 use std::net::TcpStream;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 /// An agent cannot read it as a greeting, and so refuses.
 const GREETING: &str = "kvferry doctor";
+/// How much later than the caller the listener may be started.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// It serializes for programs, and displays for people.
 #[derive(serde::Serialize)]
@@ -36,16 +39,24 @@ impl Matrix {
         loop {
             let (socket, _) = listener.accept().map_err(broken)?;
             if let Some(mut control) = answer(socket, &secrets, config) {
+                drop(listener);
                 return Self::probe(&mut control, &fabric, config, false);
             }
         }
     }
 
-    /// Meets the host that listens at `peer`.
-    pub fn call(config: &Config, peer: &str) -> Result<Self> {
+    /// Meets the host that listens at `peer`. `waiting` is told how long it has, if it does not listen yet.
+    pub fn call(config: &Config, peer: &str, waiting: impl FnOnce(Duration)) -> Result<Self> {
         let (secrets, address) = (start::secrets(config)?, Address::parse(peer, None)?);
         let (fabric, help) = (open(config)?, "start `kvferry doctor --listen` there first");
-        let socket = address.connect(config.peer_timeout);
+        let (deadline, mut socket) = (Instant::now() + PATIENCE, address.connect(config.peer_timeout));
+        if socket.is_err() {
+            waiting(PATIENCE);
+        }
+        while socket.is_err() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(100));
+            socket = address.connect(config.peer_timeout);
+        }
         let socket = socket.map_err(|cause| error!(Unreachable, "cannot reach {address}: {cause}; {help}"))?;
         let mut control = control::call(with_timeout(socket, config)?, &secrets)?;
         let greeted = control.say(&GREETING).and_then(|()| control.hear::<()>());

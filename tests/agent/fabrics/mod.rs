@@ -5,8 +5,9 @@ mod gpu;
 mod libraries;
 mod rails;
 mod registration;
+mod soft_roce;
 
-use crate::engine::{Engine, config};
+use crate::engine::{Engine, config, transfer};
 use crate::oracle::{Shape, Spec, gqa, tp};
 use kvferry::{Agent, Buffer, Config, RailStats};
 use serde_json::{Value, json};
@@ -75,6 +76,22 @@ fn engine(config: &Config) -> Engine {
 /// A prefill on adapters 0 and 1, and a decode on 2 and 3.
 fn two_rails(settings: Value) -> (Engine, Engine) {
     (engine(&efa(&[0, 1], settings.clone())), engine(&efa(&[2, 3], settings)))
+}
+
+/// The end that hands operations to its adapters.
+fn poster<'a>(mode: &str, prefill: &'a Engine, decode: &'a Engine) -> &'a Engine {
+    if mode == "read" { decode } else { prefill }
+}
+
+/// A whole request, whose blocks are then free for the next.
+fn serve(prefill: &mut Engine, decode: &mut Engine, request: &str) -> kvferry::Report {
+    let report = transfer(prefill, decode, request, 0..128).remove(0).report;
+    [prefill, decode].into_iter().for_each(|engine| engine.ranks[0].free(request));
+    report
+}
+
+fn shell(line: &str) {
+    assert!(Command::new("sh").args(["-ec", line]).status().unwrap().success(), "{line}");
 }
 
 fn rails(engine: &Engine) -> Vec<RailStats> {

@@ -1,6 +1,8 @@
 //! Striping, rails that fail and come back, full queues, and adapters that lack a verb.
 
-use super::{assert_says, efa, engine, isolated, isolated_under, large, line, rails, set_link, two_rails};
+use super::{
+    assert_says, efa, engine, isolated, isolated_under, large, line, poster, rails, serve, set_link, shell, two_rails,
+};
 use crate::engine::{Engine, config, eventually, transfer};
 use crate::oracle::{Shape, gqa, tp};
 use kvferry::{Code, Ending, Mode, Path};
@@ -11,18 +13,6 @@ use std::time::Duration;
 
 const PROVIDERS: [&str; 2] = ["efa-direct", "efa"];
 const MODES: [&str; 2] = ["read", "write"];
-
-/// The end that hands operations to its adapters.
-fn poster<'a>(mode: &str, prefill: &'a Engine, decode: &'a Engine) -> &'a Engine {
-    if mode == "read" { decode } else { prefill }
-}
-
-/// A whole request, whose blocks are then free for the next.
-fn serve(prefill: &mut Engine, decode: &mut Engine, request: &str) -> kvferry::Report {
-    let report = transfer(prefill, decode, request, 0..128).remove(0).report;
-    [prefill, decode].into_iter().for_each(|engine| engine.ranks[0].free(request));
-    report
-}
 
 #[test]
 fn a_request_is_striped_over_every_rail_of_unequal_sides_and_counts_the_adapters_operations() {
@@ -158,24 +148,25 @@ fn a_verb_that_libfabric_emulates_is_reported_and_touches_only_staging() {
 #[test]
 fn a_read_by_ucx_moves_to_another_rail_when_an_interface_goes_down() {
     let namespace = ["unshare", "--map-root-user", "--net"];
-    let ip = |line: &str| assert!(Command::new("sh").args(["-ec", line]).status().unwrap().success(), "{line}");
     let try_it = Command::new(namespace[0]).args(&namespace[1..]).args(["ip", "link", "add", "type", "veth"]).output();
     if !try_it.is_ok_and(|output| output.status.success()) {
         return crate::support::skipped("a failing UCX rail, which needs a network namespace with veth links");
     }
     isolated_under(&namespace, &[""], |_| {
-        ip("ip link set lo up; for r in 0 1; do ip link add rail$r type veth peer name end$r
-            ip address add 10.$r.0.1/24 dev rail$r; ip link set rail$r up; ip link set end$r up; done; sleep 1");
+        shell(
+            "ip link set lo up; for r in 0 1; do ip link add rail$r type veth peer name end$r
+            ip address add 10.$r.0.1/24 dev rail$r; ip link set rail$r up; ip link set end$r up; done; sleep 1",
+        );
         let start = |adapters| {
             let settings = json!({"transport": "roce", "provider": "tcp", "adapters": adapters, "peer_timeout": 2});
             Engine::with(&large().0, &large().1, &config(&settings.to_string()))
         };
         let (mut prefill, mut decode) = (start(["rail0", "rail1"]), start(["rail1", "rail0"]));
         assert_says(&serve(&mut prefill, &mut decode, "before").why, &["rail1 to rail1, rail0 to rail0"]);
-        ip("ip address del 10.1.0.1/24 dev rail1");
+        shell("ip address del 10.1.0.1/24 dev rail1");
         serve(&mut prefill, &mut decode, "during");
         assert_eq!(rails(&decode).iter().map(|rail| rail.up).collect::<Vec<_>>(), [false, true]);
-        ip("ip address add 10.1.0.1/24 dev rail1");
+        shell("ip address add 10.1.0.1/24 dev rail1");
         eventually("back", || rails(&decode)[0].up);
         let before = rails(&decode)[0].bytes;
         serve(&mut prefill, &mut decode, "after");

@@ -40,7 +40,9 @@ pub fn run(args: &Args) -> Result<()> {
             config.listen = address.clone();
             Matrix::listen(&config, |address| text::note(format!("waiting for `kvferry doctor --peer {address}`")))?
         }
-        (None, Some(peer)) => Matrix::call(&config, peer)?,
+        (None, Some(peer)) => {
+            Matrix::call(&config, peer, |time| text::note(format!("waiting up to {time:?} for a doctor at {peer}")))?
+        }
         (None, None) => {
             let host = Host::open(args.sysfs.as_deref(), &config)?;
             if let Some(folder) = &args.record {
