@@ -47,7 +47,7 @@ fi
 export KVFERRY_SYSFS=$folder/sysfs
 for adapter in efa_0 efa_1; do
     path=$KVFERRY_SYSFS/class/infiniband/$adapter
-    mkdir -p "$path"/{device,ports/1} && ln -s ../efa "$path/device/driver" && echo "4: ACTIVE" >"$path/ports/1/state"
+    mkdir -p "$path"/{device,efa,ports/1} && ln -s ../efa "$path/device/driver" && echo "4: ACTIVE" >"$path/ports/1/state"
 done
 expect 0 "auto chose efa" --transport auto
 KVFERRY_LIBFABRIC=/absent/libfabric.so.1 expect 1 "auto does not settle for TCP.*EFA installer" --transport auto

@@ -105,9 +105,12 @@ impl Conduit {
             Err(error) => return done(Err(error)),
         };
         if slot.is_some() {
-            let copier = self.copier.clone();
+            let (copier, channel) = (self.copier.clone(), Arc::downgrade(&self.channel));
+            let vouch = move |_| channel.upgrade().ok_or_else(|| error!(PeerLost, "the link has closed"))?.vouch();
             done = Box::new(move |crossed| match crossed {
-                Ok(operations) => copier.copy(slot, to, Box::new(move |result| done(result.and(Ok(operations))))),
+                Ok(operations) => {
+                    copier.copy(slot, to, Box::new(move |result| done(result.and_then(vouch).map(|()| operations))));
+                }
                 Err(_) => done(crossed),
             });
         }

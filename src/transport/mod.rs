@@ -64,10 +64,11 @@ pub(crate) type Tell = Box<dyn Fn(Vec<u8>) + Send>;
 
 /// One transport's end of a link. A sender's is called to `expose` or `write`, and a receiver's for the rest.
 ///
-/// Once the link is up, no call blocks. Each `done` is called exactly once, in any order and from any thread, unless the channel is dropped
-/// first. A lane carries one chunk at a time. Pool memory is touched only under [`Extent::enter`], and an access is
-/// held only for work that ends without the peer's help, such as a posted read, which completes or fails. Dropping the
-/// channel fences its staging: nothing that the peer does afterwards reaches memory that is used again.
+/// Once the link is up, no call waits for the peer. Each `done` is called exactly once, in any order and from any
+/// thread, unless the channel is dropped first. A lane carries one chunk at a time. Pool memory is touched only under
+/// [`Extent::enter`], and an access is held only for work that ends without the peer's help, such as a posted read,
+/// which completes or fails. Dropping the channel fences its staging: nothing that the peer does afterwards reaches
+/// memory that is used again.
 pub(crate) trait Channel: Send + Sync {
     /// How the sender's `tensor` can reach `into` by [`Path::Mapped`] or [`Path::Direct`]: from the returned pool, or
     /// for `None` on lanes. The error says why it cannot.
@@ -83,6 +84,11 @@ pub(crate) trait Channel: Send + Sync {
 
     /// A pool whose one tensor has a slot for each lane. It is asked for at most once.
     fn staging(&self) -> Result<Arc<Pool>>;
+
+    /// Called after a slot is scattered. An error says that it may have changed meanwhile.
+    fn vouch(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// The last step of set-up, once the paths are chosen and the staging is made.
     fn share(&self, _control: &mut control::Control, _pool_is_read: bool) -> Result<()> {

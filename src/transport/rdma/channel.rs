@@ -1,7 +1,7 @@
 //! A link over the fabric, as the agent sees it.
 
 use super::Fabric;
-use super::link::{Job, Keys, Role};
+use super::link::{Job, Keys, Role, Trust};
 use super::meeting::{Handle, Meeting, Peer};
 use super::nic::Verb;
 use super::start::{Face, gpu_staging, host_staging};
@@ -55,6 +55,7 @@ pub(in crate::transport) fn open(
     let channel = Rdma {
         their_pool: remote_pool(peer.face.tensors.iter().map(|(range, _)| range.clone())),
         theirs: peer.face,
+        trust: link.ask(|link, _| Ok(link.trust.clone()))?,
         link,
         role,
         settings,
@@ -84,6 +85,7 @@ fn remote_pool(ranges: impl Iterator<Item = Range<u64>>) -> Arc<Pool> {
 
 struct Rdma {
     link: Handle,
+    trust: Trust,
     role: Role,
     settings: Settings,
     device: Option<Arc<dyn Device>>,
@@ -150,6 +152,10 @@ impl Channel for Rdma {
         };
         let registered = staging.clone();
         self.link.ask(move |link, resources| link.set_staging(resources, registered)).map(|()| staging)
+    }
+
+    fn vouch(&self) -> Result<()> {
+        self.trust.lock().clone()
     }
 
     fn share(&self, control: &mut Control, pool_is_read: bool) -> Result<()> {

@@ -12,9 +12,12 @@ use slab::Slab;
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 /// How many revoked keys are remembered, so that none comes back for the same addresses.
 const RETIRED_KEYS: usize = 4096;
+/// Five times as long as IP lets a packet live.
+const RETIRED_FOR: Duration = Duration::from_secs(600);
 
 /// One of an agent's adapters. The counters cover what this agent posts: reads as a receiver, writes as a sender.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -68,7 +71,7 @@ pub(super) struct Rail {
     pub scratch: Rc<Registered>,
     /// By address.
     pub pool: Vec<Rc<Registered>>,
-    retired: VecDeque<Key>,
+    retired: VecDeque<(Key, Instant)>,
     /// The bytes in flight.
     pub load: u64,
     pub stats: RailStats,
@@ -135,11 +138,11 @@ impl Rail {
         device: Option<&dyn Device>,
         writable: bool,
     ) -> Result<Registered> {
-        // Each is kept until the end, so that the adapter must find another key.
+        // The staging holds nothing yet, so a late write under one of these does no harm.
         let mut stale = Vec::new();
         while stale.len() < 64 {
-            let window = register_whole(&*self.nic, &self.placement.name, staging, device, writable)?;
-            if !writable || !self.retired.contains(&window.key) {
+            let window = self.try_window(staging, device, writable)?;
+            if !writable || !self.is_retired(&window.key) {
                 return Ok(window);
             }
             stale.push(window);
@@ -147,10 +150,30 @@ impl Rail {
         Err(error!(Unavailable, "{} gives out only keys that were revoked", self.placement.name))
     }
 
+    /// Registers staging once. An adapter may give out a revoked key again, so decoys first take those that are next.
+    pub fn try_window(&self, staging: &Arc<Pool>, device: Option<&dyn Device>, writable: bool) -> Result<Registered> {
+        let (start, spare) = (staging.regions()[0].address, self.scratch.key.range.start);
+        let retired = || self.retired.iter().map(|(key, _)| key).filter(|key| writable && key.range.start == start);
+        let mut decoys = Vec::new();
+        for _ in retired() {
+            let decoy = Registered::new(&*self.nic, &self.scratch.pool, spare..spare + 1, None, false)?;
+            if retired().all(|key| key.bytes != decoy.key.bytes) {
+                break;
+            }
+            decoys.push(decoy);
+        }
+        register_whole(&*self.nic, &self.placement.name, staging, device, writable)
+    }
+
+    pub fn is_retired(&self, key: &Key) -> bool {
+        self.retired.iter().any(|(retired, since)| retired == key && since.elapsed() < RETIRED_FOR)
+    }
+
     /// Remembers a key that peers may still write with.
     pub fn retire(&mut self, key: &Key) {
+        self.retired.retain(|(_, since)| since.elapsed() < RETIRED_FOR);
         self.retired.truncate(RETIRED_KEYS - 1);
-        self.retired.push_front(key.clone());
+        self.retired.push_front((key.clone(), Instant::now()));
     }
 }
 

@@ -20,7 +20,7 @@ pub(super) struct Registered {
     pub handle: *mut c_void,
     pub key: Key,
     release: Option<Box<dyn FnOnce() -> bool>>,
-    pool: Arc<Pool>,
+    pub pool: Arc<Pool>,
 }
 
 impl Registered {

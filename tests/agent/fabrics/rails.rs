@@ -3,7 +3,7 @@
 use super::{
     assert_says, efa, engine, isolated, isolated_under, large, line, poster, rails, serve, set_link, shell, two_rails,
 };
-use crate::engine::{Engine, config, eventually, transfer};
+use crate::engine::{Engine, config, eventually};
 use crate::oracle::{Shape, gqa, tp};
 use kvferry::{Code, Ending, Mode, Path};
 use serde_json::json;
@@ -147,12 +147,14 @@ fn a_verb_that_libfabric_emulates_is_reported_and_touches_only_staging() {
 
 #[test]
 fn a_read_by_ucx_moves_to_another_rail_when_an_interface_goes_down() {
-    let namespace = ["unshare", "--map-root-user", "--net"];
+    let namespace = ["unshare", "--map-root-user", "--net", "--mount"];
     let try_it = Command::new(namespace[0]).args(&namespace[1..]).args(["ip", "link", "add", "type", "veth"]).output();
     if !try_it.is_ok_and(|output| output.status.success()) {
         return crate::support::skipped("a failing UCX rail, which needs a network namespace with veth links");
     }
     isolated_under(&namespace, &[""], |_| {
+        // UCX finds interfaces in sysfs, which shows the namespace that mounted it.
+        shell("mount -t sysfs sysfs /sys");
         shell(
             "ip link set lo up; for r in 0 1; do ip link add rail$r type veth peer name end$r
             ip address add 10.$r.0.1/24 dev rail$r; ip link set rail$r up; ip link set end$r up; done; sleep 1",

@@ -4,13 +4,14 @@
 //! cannot overrun while our own operations stay within its size.
 
 use super::objects::{Info, Object, in_words, outcome};
+use super::peers::Peers;
 use super::{Libfabric, environment, status};
 use crate::error::{ensure, error};
+use crate::transport::rdma::link::unanswered;
 use crate::transport::rdma::nic::{Abilities, Key, Memory, Nic, Operation, Peer, Region, Rest, Verb};
 use crate::{Error, Provider, Result};
 use kvferry_libfabric_sys::*;
 use std::cell::{Cell, UnsafeCell};
-use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
 use std::mem::zeroed;
 use std::os::fd::AsRawFd;
@@ -26,7 +27,7 @@ struct Domain {
 
 pub(super) struct Endpoint {
     ep: Object<fid_ep>,
-    av: Object<fid_av>,
+    peers: Peers,
     cq: Object<fid_cq>,
     eq: Object<fid_eq>,
     domain: Rc<Domain>,
@@ -41,8 +42,8 @@ pub(super) struct Endpoint {
     virtual_addresses: bool,
     /// For a provider that lets us choose the keys.
     next_key: Cell<u64>,
-    /// Inserting a known address gives its old number, so links share the entry.
-    peers: HashMap<Vec<u8>, Peer>,
+    /// Operations that `abort` has ended.
+    aborted: Vec<usize>,
 }
 
 impl Endpoint {
@@ -104,7 +105,7 @@ impl Endpoint {
             Ok(Self {
                 largest: option(&ep, FI_OPT_MAX_RMA_SIZE).unwrap_or((*raw.ep_attr).max_msg_size) as u64,
                 ep,
-                av,
+                peers: Peers::new(av, provider),
                 cq,
                 eq,
                 domain,
@@ -116,7 +117,7 @@ impl Endpoint {
                 hmem: info.has_hmem(),
                 virtual_addresses: (*raw.domain_attr).mr_mode & FI_MR_VIRT_ADDR != 0,
                 next_key: Cell::new(1),
-                peers: HashMap::new(),
+                aborted: Vec::new(),
             })
         }
     }
@@ -220,27 +221,7 @@ impl Nic for Endpoint {
 
     fn connect(&mut self, address: &[u8]) -> Result<Peer> {
         ensure!(address.len() == self.address.len(), Unavailable, "the peer's adapter has another kind of address");
-        if let Some(known) = self.peers.get(address) {
-            return Ok(known.clone());
-        }
-        // SAFETY: the table is live, the address has the provider's length, and a peer that nobody holds has no
-        // operation in flight.
-        unsafe {
-            let ops = &*(*self.av.0).ops;
-            // `efa` shakes hands once for each address, so a peer that we forgot and that remembers us would never again.
-            if self.provider == Provider::EfaDirect {
-                for (_, peer) in self.peers.extract_if(|_, peer| Rc::strong_count(peer) == 1) {
-                    (ops.remove)(self.av.0, &mut { *peer }, 1, 0);
-                }
-            }
-            let mut number = 0;
-            ensure!(
-                (ops.insert)(self.av.0, address.as_ptr().cast(), 1, &raw mut number, 0, null_mut()) == 1,
-                Unreachable,
-                "the adapter refuses the peer's address; keep both hosts in one availability zone"
-            );
-            Ok(self.peers.entry(address.into()).or_insert(Rc::new(number)).clone())
-        }
+        self.peers.add(address)
     }
 
     unsafe fn post(
@@ -256,7 +237,7 @@ impl Nic for Endpoint {
             msg_iov: &local,
             desc: &raw mut handle,
             iov_count: 1,
-            addr: **peer,
+            addr: self.peers.number(peer)?,
             rma_iov: &remote,
             rma_iov_count: 1,
             context: self.contexts[id].get().cast(),
@@ -270,6 +251,7 @@ impl Nic for Endpoint {
                 Verb::Write => (ops.writemsg)(self.ep.0, &message, FI_COMPLETION | FI_DELIVERY_COMPLETE),
             }
         };
+        self.peers.on_post(peer, (code == 0).then_some(id));
         match -code as c_int {
             0 => Ok(true),
             FI_EAGAIN => Ok(false),
@@ -278,7 +260,7 @@ impl Nic for Endpoint {
     }
 
     fn poll(&mut self, ended: &mut Vec<(usize, Result<()>)>) -> bool {
-        let mut contexts = [null_mut::<c_void>(); 64];
+        let (mut contexts, before) = ([null_mut::<c_void>(); 64], ended.len());
         // SAFETY: the queue is live, and in its format an entry is one context.
         unsafe {
             let (ops, mut entry) = (&*(*self.cq.0).ops, zeroed::<fi_cq_err_entry>());
@@ -295,7 +277,13 @@ impl Nic for Endpoint {
                 self.drain_events();
             }
         }
+        ended[before..].iter().for_each(|&(id, _)| self.peers.on_end(id));
+        ended.extend(self.aborted.drain(..).map(|id| (id, Err(unanswered()))));
         false
+    }
+
+    fn abort(&mut self, peer: &Peer) {
+        self.aborted.extend(self.peers.abort(peer));
     }
 
     fn rest(&self) -> Rest<'_> {

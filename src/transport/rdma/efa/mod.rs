@@ -3,6 +3,7 @@
 mod endpoint;
 mod environment;
 mod objects;
+mod peers;
 mod status;
 
 use super::Options;

@@ -160,7 +160,16 @@ impl Link {
         let Some(pair) = self.pairs.get_mut(&ends) else { return Ok(()) };
         pair.next_step = None;
         let Some(staging) = &self.staging else { return Ok(()) };
-        let window = resources.rails[pair.rail].open_window(staging, resources.device.as_deref(), true)?;
+        let (rail, mut trust) = (&resources.rails[pair.rail], self.trust.lock());
+        let window = rail.try_window(staging, resources.device.as_deref(), true)?;
+        if rail.is_retired(&window.key) {
+            let cause = error!(PeerLost, "rail {} gave out a revoked key, so a late write may have landed", pair.name);
+            *trust = Err(cause.clone());
+            drop(trust);
+            self.give_up(resources, &cause);
+            return Ok(());
+        }
+        drop(trust);
         let key = pair.window.insert(Rc::new(window)).key.clone();
         self.say(Note::Window { ends, key });
         Ok(())

@@ -20,6 +20,7 @@ use crate::protocol::LANES;
 use crate::transport::Tell;
 use crate::{Error, Result};
 use pair::Pair;
+use parking_lot::Mutex;
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -50,6 +51,9 @@ impl Role {
 /// Hears how each probe went, while the link is being set up.
 pub(super) type Verdicts = crossbeam_channel::Sender<(Ends, Result<()>)>;
 
+/// Whether a late write may have reached the staging. It is locked while one could, and nobody would know yet.
+pub(super) type Trust = Arc<Mutex<Result<()>>>;
+
 pub(super) struct Link {
     id: u64,
     role: Role,
@@ -70,6 +74,7 @@ pub(super) struct Link {
     written: [u64; LANES],
     /// Why its staging can never be trusted again.
     broken: Option<Error>,
+    pub trust: Trust,
 }
 
 impl Link {
@@ -88,6 +93,7 @@ impl Link {
             stranded_since: None,
             written: [0; LANES],
             broken: None,
+            trust: Arc::new(Mutex::new(Ok(()))),
         }
     }
 
