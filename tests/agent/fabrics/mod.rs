@@ -32,18 +32,13 @@ fn test_name() -> String {
 /// The libraries read their settings once, so each case runs the calling test in a process with a fabric of its own.
 /// A case is words like `NAME=VALUE`, in which `$RIG` stands for [`rig`]. Returns what each process logged.
 fn isolated(cases: &[&str], test: impl FnOnce(usize)) -> Vec<String> {
-    isolated_under(&["env"], cases, test)
-}
-
-fn isolated_under(launcher: &[&str], cases: &[&str], test: impl FnOnce(usize)) -> Vec<String> {
     if let Ok(case) = std::env::var(CASE) {
         test(case.parse().unwrap());
         return Vec::new();
     }
     let Some(rig) = rig() else { return Vec::new() };
     let run = |(case, variables): (usize, &&str)| {
-        let (fabric, mut command) = (tempfile::tempdir().unwrap(), Command::new(launcher[0]));
-        command.args(&launcher[1..]).arg(std::env::current_exe().unwrap());
+        let (fabric, mut command) = (tempfile::tempdir().unwrap(), Command::new(std::env::current_exe().unwrap()));
         command.args(["--exact", &test_name(), "--nocapture", "--test-threads=2"]);
         command.env(CASE, case.to_string()).env("EFA_SIM_DIR", fabric.path()).env("EFA_SIM_DEVICES", "4");
         for (name, value) in variables.split_whitespace().map(|word| word.split_once('=').unwrap()) {
@@ -88,10 +83,6 @@ fn serve(prefill: &mut Engine, decode: &mut Engine, request: &str) -> kvferry::R
     let report = transfer(prefill, decode, request, 0..128).remove(0).report;
     [prefill, decode].into_iter().for_each(|engine| engine.ranks[0].free(request));
     report
-}
-
-fn shell(line: &str) {
-    assert!(Command::new("sh").args(["-ec", line]).status().unwrap().success(), "{line}");
 }
 
 fn rails(engine: &Engine) -> Vec<RailStats> {

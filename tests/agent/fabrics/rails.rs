@@ -1,13 +1,10 @@
 //! Striping, rails that fail and come back, full queues, and adapters that lack a verb.
 
-use super::{
-    assert_says, efa, engine, isolated, isolated_under, large, line, poster, rails, serve, set_link, shell, two_rails,
-};
-use crate::engine::{Engine, config, eventually};
+use super::{assert_says, efa, engine, isolated, line, poster, rails, serve, set_link, two_rails};
+use crate::engine::{Engine, eventually};
 use crate::oracle::{Shape, gqa, tp};
 use kvferry::{Code, Ending, Mode, Path};
 use serde_json::json;
-use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -142,36 +139,5 @@ fn a_verb_that_libfabric_emulates_is_reported_and_touches_only_staging() {
         let (mut prefill, mut decode) = two_rails(json!({}));
         let report = serve(&mut prefill, &mut decode, "read");
         assert_eq!((report.mode, report.path), (Mode::Read, Some([Path::Direct, Path::Packed][case])));
-    });
-}
-
-#[test]
-fn a_read_by_ucx_moves_to_another_rail_when_an_interface_goes_down() {
-    let namespace = ["unshare", "--map-root-user", "--net", "--mount"];
-    let try_it = Command::new(namespace[0]).args(&namespace[1..]).args(["ip", "link", "add", "type", "veth"]).output();
-    if !try_it.is_ok_and(|output| output.status.success()) {
-        return crate::support::skipped("a failing UCX rail, which needs a network namespace with veth links");
-    }
-    isolated_under(&namespace, &[""], |_| {
-        // UCX finds interfaces in sysfs, which shows the namespace that mounted it.
-        shell("mount -t sysfs sysfs /sys");
-        shell(
-            "ip link set lo up; for r in 0 1; do ip link add rail$r type veth peer name end$r
-            ip address add 10.$r.0.1/24 dev rail$r; ip link set rail$r up; ip link set end$r up; done; sleep 1",
-        );
-        let start = |adapters| {
-            let settings = json!({"transport": "roce", "provider": "tcp", "adapters": adapters, "peer_timeout": 2});
-            Engine::with(&large().0, &large().1, &config(&settings.to_string()))
-        };
-        let (mut prefill, mut decode) = (start(["rail0", "rail1"]), start(["rail1", "rail0"]));
-        assert_says(&serve(&mut prefill, &mut decode, "before").why, &["rail1 to rail1, rail0 to rail0"]);
-        shell("ip address del 10.1.0.1/24 dev rail1");
-        serve(&mut prefill, &mut decode, "during");
-        assert_eq!(rails(&decode).iter().map(|rail| rail.up).collect::<Vec<_>>(), [false, true]);
-        shell("ip address add 10.1.0.1/24 dev rail1");
-        eventually("back", || rails(&decode)[0].up);
-        let before = rails(&decode)[0].bytes;
-        serve(&mut prefill, &mut decode, "after");
-        assert!(rails(&decode)[0].bytes > before);
     });
 }

@@ -1,6 +1,6 @@
 //! UCX's reliable connections, on the two hosts and two isolated rails of `tests/roce-guest.sh`.
 
-use super::{assert_says, engine, line, poster, rails, serve, shell};
+use super::{assert_says, engine, line, poster, rails, serve};
 use crate::engine::{Engine, config, eventually};
 use kvferry::Code;
 use serde_json::{Value, json};
@@ -17,6 +17,10 @@ fn host(host: u8, rails: &[u8], mut settings: Value) -> Engine {
     settings["transport"] = "roce".into();
     settings["adapters"] = rails.iter().map(|rail| format!("rxe_h{host}r{rail}")).collect();
     engine(&config(&settings.to_string()))
+}
+
+fn shell(line: &str) {
+    assert!(std::process::Command::new("sh").args(["-ec", line]).status().unwrap().success(), "{line}");
 }
 
 fn bytes_on_cables(rail: u8) -> u64 {
