@@ -11,11 +11,11 @@ cargo build --locked --release
 tests=$(cargo test --locked --release --no-run --test agent 2>&1 | sed -n 's/^ *Executable .*(\(.*\))$/\1/p')
 guest "${tests:?cannot build the tests}" fabrics::soft_roce --test-threads 1
 
-guest bash -ec 'doctor="target/release/kvferry doctor"; $doctor
+guest bash -ec 'doctor="target/release/kvferry doctor --peer-timeout 20"; $doctor
     $doctor --adapters rxe_h0r0,rxe_h0r1 --listen 127.0.0.1:7000 >/dev/null &
     $doctor --adapters rxe_h1r1,rxe_h1r0 --peer 127.0.0.1:7000'
 
-agent='{"transport": "roce", "adapters": ["rxe_h0r0"]}'
+agent='{"transport": "roce", "adapters": ["rxe_h0r0"], "peer_timeout": 20}'
 KVFERRY_TEST_AGENTS="[$agent]" guest "$tests" --skip fabrics:: --skip gpu:: --test-threads 1
 
 if [ -d ../shared/conformance ]; then

@@ -20,6 +20,9 @@ pub struct Flags {
     /// For RoCE, the IP traffic class, which is 4 times the DSCP
     #[arg(long, value_name = "CLASS")]
     traffic_class: Option<u8>,
+    /// How long a peer may be silent; a pair of adapters gets half of it
+    #[arg(long, value_name = "SECONDS", default_value_t = Config::default().peer_timeout.as_secs(), value_parser = clap::value_parser!(u64).range(1..=86_400))]
+    peer_timeout: u64,
 }
 
 impl Flags {
@@ -27,6 +30,7 @@ impl Flags {
         let mut config = Config::default();
         (config.transport, config.provider, config.adapters) = (self.transport, self.provider, self.adapters.clone());
         (config.gid_index, config.traffic_class) = (self.gid_index, self.traffic_class);
+        config.peer_timeout = std::time::Duration::from_secs(self.peer_timeout);
         config
     }
 }

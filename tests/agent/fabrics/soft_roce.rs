@@ -14,7 +14,8 @@ fn in_guest() -> bool {
 }
 
 fn host(host: u8, rails: &[u8], mut settings: Value) -> Engine {
-    settings["transport"] = "roce".into();
+    // An emulated processor takes seconds over a first connection.
+    (settings["transport"], settings["peer_timeout"]) = ("roce".into(), 20.into());
     settings["adapters"] = rails.iter().map(|rail| format!("rxe_h{host}r{rail}")).collect();
     engine(&config(&settings.to_string()))
 }
@@ -76,9 +77,9 @@ fn a_write_that_a_switch_holds_back_never_lands() {
         let settings = json!({"mode": "write", "staging_bytes": "256KiB"});
         let (mut prefill, mut decode) = (host(0, &[0, 1], settings.clone()), host(1, &[0, 1], settings));
         serve(&mut prefill, &mut decode, "before");
-        shell("tc qdisc add dev sw-h1r0 root netem delay 4s");
+        shell("tc qdisc add dev sw-h1r0 root netem delay 12s");
         let (start, mut requests) = (std::time::Instant::now(), 0..);
-        while start.elapsed().as_secs() < 10 {
+        while start.elapsed().as_secs() < 30 {
             serve(&mut prefill, &mut decode, &format!("r{}", requests.next().unwrap()));
         }
         shell("tc qdisc del dev sw-h1r0 root");

@@ -77,7 +77,8 @@ impl Link {
         result: Result<()>,
         now: Instant,
     ) {
-        let Some(pair) = self.pairs.get_mut(&ends) else { return };
+        // A probe that was given up has its verdict, and the next one is planned.
+        let Some(pair) = self.pairs.get_mut(&ends).filter(|pair| pair.next_step.is_none()) else { return };
         match result.and_then(|()| resources.rails[pair.rail].nic.verify(&pair.peer)) {
             Err(cause) => self.fail_pair(resources, ends, cause, now),
             Ok(()) if verb == Verb::Write => pair.next_step = Some((Verb::Read, now)),
