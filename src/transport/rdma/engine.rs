@@ -1,7 +1,7 @@
 //! The fabric's thread: takes commands, polls the adapters, and lets each link post.
 
 use super::Shared;
-use super::link::{Link, Role, Verdicts};
+use super::link::{BLOCKED, Link, Role, Verdicts};
 use super::nic::Rest;
 use super::rail::{Purpose, Rail};
 use crate::Result;
@@ -114,6 +114,8 @@ impl Engine {
             }
         }
         self.links.values_mut().for_each(|link| link.advance(resources, now));
+        let took = now.elapsed();
+        self.links.values_mut().filter(|_| took >= BLOCKED).for_each(|link| link.excuse(took));
         if busy || resources.health_changed {
             self.publish();
         }

@@ -169,17 +169,21 @@ impl<'a> Meeting<'a> {
     pub fn prove(&mut self, pairs: Vec<Ends>) -> Result<()> {
         let admitted = self.admit(pairs.clone())?;
         ensure!(admitted.len() == pairs.len(), Protocol, "it answers for {} of {} pairs", admitted.len(), pairs.len());
-        for (&ends, admitted) in pairs.iter().zip(admitted) {
-            if let Err(error) = admitted.and_then(|()| self.add(ends)) {
-                self.results.insert(ends, Err(error));
-            }
+        let admitted = pairs.iter().zip(admitted).map(|(&ends, admitted)| admitted.map(|()| ends)).collect();
+        for (&ends, added) in pairs.iter().zip(self.add(admitted)?) {
+            self.results.extend(added.err().map(|error| (ends, Err(error))));
         }
         // A stalled probe fails by itself at half the timeout, so this is only a backstop.
-        let deadline = Instant::now() + self.role.timeout.max(SHORTEST_PROOF);
+        let patience = self.role.timeout.max(SHORTEST_PROOF);
+        let mut deadline = Instant::now() + patience;
         let interval = self.peer.patience.clamp(Duration::from_millis(100), Duration::from_secs(4)) / 4;
         let mut beat = Instant::now() + interval;
         while pairs.iter().any(|ends| !self.results.contains_key(ends)) && Instant::now() < deadline {
-            self.results.extend(self.verdicts.recv_deadline(beat).ok());
+            if let Ok((ends, verdict)) = self.verdicts.recv_deadline(beat)
+                && self.results.insert(ends, verdict).is_none()
+            {
+                deadline = Instant::now() + patience;
+            }
             if beat <= Instant::now() {
                 self.admit(Vec::new())?;
                 beat = Instant::now() + interval;
@@ -200,7 +204,7 @@ impl<'a> Meeting<'a> {
         loop {
             match self.control.hear()? {
                 Step::Admit(pairs) => {
-                    let admitted: Vec<_> = pairs.into_iter().map(|ends| self.add(ends)).collect();
+                    let admitted = self.add(pairs.into_iter().map(Ok).collect())?;
                     self.control.say(&admitted)?;
                 }
                 Step::Settle(faults) => {
@@ -218,10 +222,16 @@ impl<'a> Meeting<'a> {
         Ok(())
     }
 
-    fn add(&self, ends: Ends) -> Result<()> {
-        self.check(ends)?;
-        let (tier, theirs) =
-            (self.rails().tier(ends), self.peer.face.rails[ends[usize::from(self.role.posts)]].clone());
-        self.link.ask(move |link, resources| link.add_pair(resources, ends, tier, theirs))
+    /// In one command, since the fabric's thread may block once it has begun to probe.
+    fn add(&self, pairs: Vec<Result<Ends>>) -> Result<Vec<Result<()>>> {
+        let describe = |ends: Result<Ends>| {
+            let ends = ends.and_then(|ends| self.check(ends).map(|()| ends))?;
+            Ok((ends, self.rails().tier(ends), self.peer.face.rails[ends[usize::from(self.role.posts)]].clone()))
+        };
+        let pairs: Vec<Result<_>> = pairs.into_iter().map(describe).collect();
+        self.link.ask(move |link, resources| {
+            let mut add = |(ends, tier, theirs)| link.add_pair(resources, ends, tier, theirs);
+            Ok(pairs.into_iter().map(|pair| pair.and_then(&mut add)).collect())
+        })
     }
 }

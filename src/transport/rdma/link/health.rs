@@ -17,6 +17,10 @@ use std::time::{Duration, Instant};
 
 /// A busy adapter must not pass for a dead one, however short `peer_timeout` is.
 const SHORTEST_STALL: Duration = Duration::from_secs(1);
+/// The kernel blocks a first RoCE connection for a second if no neighbour answers for the address.
+pub(in crate::transport::rdma) const BLOCKED: Duration = Duration::from_millis(200);
+/// A probe that blocked the thread and failed waits this many times as long, so the other pairs lose little.
+const REST_FACTOR: u32 = 20;
 
 /// What the two ends tell each other once the link is up. Any change here needs a new wire version.
 #[derive(Serialize, Deserialize)]
@@ -55,10 +59,19 @@ impl Link {
                 }
                 _ => Err(unanswered()),
             };
+            let took = now.elapsed();
             if let Err(cause) = stepped {
-                self.fail_pair(resources, ends, cause, now);
+                self.fail_pair(resources, ends, cause, if took < BLOCKED { now } else { now + took * REST_FACTOR });
+            }
+            if took >= BLOCKED {
+                return;
             }
         }
+    }
+
+    /// The thread was blocked for that long, which is not the pairs' fault.
+    pub fn excuse(&mut self, time: Duration) {
+        self.pairs.values_mut().for_each(|pair| pair.excuse(time));
     }
 
     fn step_of(&self, pair: &super::Pair) -> Option<Instant> {

@@ -5,7 +5,7 @@ mod job;
 mod pair;
 mod posting;
 
-pub(super) use health::Note;
+pub(super) use health::{BLOCKED, Note};
 pub(super) use job::Job;
 pub(super) use pair::{Keys, unanswered};
 

@@ -92,6 +92,10 @@ impl Pair {
         self.waiting_since.is_some_and(|since| since + patience <= now)
     }
 
+    pub fn excuse(&mut self, time: Duration) {
+        self.waiting_since = self.waiting_since.map(|since| since + time);
+    }
+
     /// Takes it out of use, and says when to try it again.
     pub fn go_down(&mut self, cause: Error, now: Instant) {
         (self.fault, self.waiting_since, self.next_step) = (Some(cause), None, Some((Verb::Write, now + self.retry)));

@@ -86,7 +86,7 @@ pub(super) fn open(options: &Options, topology: &Topology, gpu: Option<&str>) ->
 fn rail(choice: &Choice<'_>, options: &Options, cuda: bool, version: (u32, u32)) -> Result<(Placement, Settings)> {
     let mut placement = Placement { name: choice.adapter.to_string(), near: choice.near, subnet: None, gid: None };
     let mut settings = vec![("TLS", if cuda { "rc,cuda_copy" } else { "rc" }.into())];
-    // UCX counts a registration against each operation, though ours are made already, and may then prefer to copy.
+    // Left to its own estimates, UCX may copy every byte through its buffers.
     settings.push(("ZCOPY_THRESH", "1k".into()));
     settings.extend((version >= REFUSES_EMULATION).then(|| ("PROTO_EMULATION_ENABLE", "n".into())));
     settings.extend(options.traffic_class.map(|class| ("IB_TRAFFIC_CLASS", class.to_string())));
