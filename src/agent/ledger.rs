@@ -33,6 +33,8 @@ pub(super) struct Live {
     pub ticket: Ticket,
     /// `None` for a receive.
     pub published: Option<Published>,
+    /// How many blocks its tables list.
+    pub blocks: u64,
     ended: bool,
 }
 
@@ -51,7 +53,7 @@ impl Book {
         self.shut.clone().map_or(Ok(()), Err)
     }
 
-    pub fn admit(&mut self, ticket: Ticket, published: Option<Published>) -> Result<()> {
+    pub fn admit(&mut self, ticket: Ticket, published: Option<Published>, blocks: u64) -> Result<()> {
         self.check_open()?;
         let id = ticket.id.clone();
         ensure!(
@@ -60,8 +62,16 @@ impl Book {
             "request {id:?} is live; use another id, or poll its ending first"
         );
         self.stats.of(ticket.sending).live += 1;
-        self.live.insert(id, Live { ticket, published, ended: false });
+        self.live.insert(id, Live { ticket, published, blocks, ended: false });
         Ok(())
+    }
+
+    pub fn stats(&self) -> Stats {
+        let mut stats = self.stats.clone();
+        for live in self.live.values().filter(|live| !live.ended) {
+            stats.of(live.ticket.sending).blocks += live.blocks;
+        }
+        stats
     }
 
     fn is_finished(&self) -> bool {
@@ -94,7 +104,8 @@ impl Ledger {
         ticket.gate.clone().close(move || ledger.record(&ticket, outcome));
     }
 
-    fn record(&self, ticket: &Ticket, Outcome { result, moved, via }: Outcome) {
+    fn record(&self, ticket: &Ticket, Outcome { result, moved, via, began }: Outcome) {
+        let now = Instant::now();
         let (transport, mode) = via.as_ref().map_or(self.configured, |via| (via.transport, via.mode));
         let report = Report {
             bytes: moved.paths.values().fold(0, |sum, &bytes| bytes.saturating_add(sum)),
@@ -104,7 +115,8 @@ impl Ledger {
             path: moved.paths.iter().max_by_key(|&(_, bytes)| bytes).map(|(&path, _)| path),
             paths: moved.paths,
             why: via.map_or("no peer was reached".into(), |via| via.why.clone()),
-            seconds: ticket.started.elapsed().as_secs_f64(),
+            seconds: (now - ticket.started).as_secs_f64(),
+            queued_seconds: (began.unwrap_or(now) - ticket.started).as_secs_f64(),
         };
         let kind = result.clone().unwrap_or(Ending::Failed);
         let event = Event { request: ticket.id.to_string(), kind, error: result.err(), report };

@@ -129,7 +129,8 @@ impl Agent {
         let published = Published::new(&self.layout, held.clone(), tables, offer.ready)?;
         let terms = Terms { key: ticket.key, held, tag: check::tag(offer.tag)?, timeout: offer.timeout.min(LONGEST) };
         let (snapshot, fence) = (published.snapshot(&self.layout), self.fence(ticket.key, offer.after)?);
-        self.start(ticket.clone(), Some(published), Command::Offer { ticket, terms, snapshot, fence })
+        let blocks = self.layout.listed_blocks(&snapshot.tables);
+        self.start(ticket.clone(), Some(published), blocks, Command::Offer { ticket, terms, snapshot, fence })
     }
 
     /// Says that more of an offer is computed, and restarts both sides' timeouts.
@@ -137,14 +138,14 @@ impl Agent {
     pub fn publish(&self, request: &str, publish: Publish) -> Result<()> {
         let mut book = self.ledger.book();
         book.check_open()?;
-        let Some(Live { ticket, published: Some(published), .. }) = book.live.get_mut(request) else {
+        let Some(Live { ticket, published: Some(published), blocks, .. }) = book.live.get_mut(request) else {
             let ended = book.ended_streams.iter().any(|id| **id == *request);
             ensure!(ended, Argument, "there is no live offer {request:?} to publish to; offer it first, with `ready`");
             return Ok(());
         };
         let next = published.then(&self.layout, publish.tokens, publish.blocks, publish.tensors.as_deref())?;
         let (key, snapshot, fence) = (ticket.key, next.snapshot(&self.layout), self.fence(ticket.key, publish.after)?);
-        *published = next;
+        (*published, *blocks) = (next, self.layout.listed_blocks(&snapshot.tables));
         self.inbox.send(Input::Command(Command::Publish { key, snapshot, fence }));
         Ok(())
     }
@@ -166,8 +167,8 @@ impl Agent {
             zero_rest: receive.zero_rest,
             fenced: receive.after.is_some(),
         };
-        let fence = self.fence(ticket.key, receive.after)?;
-        self.start(ticket.clone(), None, Command::Receive { ticket, order, fence })
+        let (blocks, fence) = (self.layout.listed_blocks(&order.tables), self.fence(ticket.key, receive.after)?);
+        self.start(ticket.clone(), None, blocks, Command::Receive { ticket, order, fence })
     }
 
     /// Claims the offer `request` at `source`, and keeps it alive for `timeout`. There is no event.
@@ -201,7 +202,7 @@ impl Agent {
     pub fn stats(&self) -> Stats {
         let fabric = self.fabric.as_ref().map(|fabric| fabric.description.clone());
         let (rails, book) = (self.fabric.iter().flat_map(|fabric| fabric.rails()).collect(), self.ledger.book());
-        Stats { healthy: book.shut.is_none() && self.joined.is_set(), fabric, rails, ..book.stats.clone() }
+        Stats { healthy: book.shut.is_none() && self.joined.is_set(), fabric, rails, ..book.stats() }
     }
 
     /// Cancels every request. When it returns, all have ended, the pools may be freed and the port is free.
@@ -239,9 +240,9 @@ impl Agent {
     }
 
     /// Commands are queued under the ledger's lock, so they are in the order that it saw.
-    fn start(&self, ticket: Ticket, published: Option<Published>, command: Command) -> Result<()> {
+    fn start(&self, ticket: Ticket, published: Option<Published>, blocks: u64, command: Command) -> Result<()> {
         let mut book = self.ledger.book();
-        book.admit(ticket, published)?;
+        book.admit(ticket, published, blocks)?;
         self.inbox.send(Input::Command(command));
         Ok(())
     }

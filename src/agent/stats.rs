@@ -42,6 +42,12 @@ pub struct Counters {
     pub bytes: u64,
     /// The operations that they took.
     pub operations: u64,
+    /// The sum of their reports' `seconds`.
+    pub seconds: f64,
+    /// The sum of their reports' `queued_seconds`.
+    pub queued_seconds: f64,
+    /// The blocks that the live ones' tables list, null blocks aside.
+    pub blocks: u64,
 }
 
 /// A connection to one rank of a peer deployment.
@@ -79,6 +85,8 @@ impl Counters {
         }
         self.bytes = self.bytes.saturating_add(event.report.bytes);
         self.operations = self.operations.saturating_add(event.report.operations);
+        self.seconds += event.report.seconds;
+        self.queued_seconds += event.report.queued_seconds;
     }
 }
 

@@ -18,6 +18,15 @@ impl Layout {
         self.groups[group].paged().map_or(0..1, |paged| paged.entries(&paged.windowed(tokens)))
     }
 
+    /// How many entries of `tables` are not the null block.
+    pub(crate) fn listed_blocks(&self, tables: &Tables) -> u64 {
+        let real = |(group, table): (&super::Group, &Option<Table>)| {
+            let (null, table) = (group.null_block(), table.as_deref().unwrap_or_default());
+            table.iter().filter(|&&block| Some(block) != null).count() as u64
+        };
+        self.groups.iter().zip(tables).map(real).sum()
+    }
+
     /// Checks that `table` has a real block for each of `tokens`.
     pub(crate) fn check_table(&self, group: usize, table: &[i64], tokens: &Range<u64>) -> Result<()> {
         let (name, length) = (&self.groups[group].name, table.len());

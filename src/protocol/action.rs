@@ -89,11 +89,13 @@ pub(crate) struct Outcome {
     pub moved: Tally,
     /// A link that carried it.
     pub via: Option<Arc<Pairing>>,
+    /// When its bytes could first move.
+    pub began: Option<std::time::Instant>,
 }
 
 impl Outcome {
     /// An ending before any peer was reached.
     pub fn bare(result: Result<Ending>) -> Self {
-        Self { result, moved: Tally::default(), via: None }
+        Self { result, moved: Tally::default(), via: None, began: None }
     }
 }

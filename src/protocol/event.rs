@@ -55,4 +55,6 @@ pub struct Report {
     pub why: String,
     /// From the call to the ending.
     pub seconds: f64,
+    /// The part of `seconds` before bytes could move: waiting for the peer's call, a connection or GPU work.
+    pub queued_seconds: f64,
 }

@@ -162,3 +162,25 @@ def test_a_wrong_argument_is_refused_and_starts_nothing(change, words):
         agent.offer(**{"request": "r", "blocks": {"g": [0, 1]}, "tokens": 8} | change)
     assert refusal.value.code == "argument"
     assert agent.stats()["offers"]["live"] == 0
+
+
+def test_stats_count_held_blocks_and_tell_queueing_from_moving():
+    layout = kvferry.Layout()
+    layout.paged_group("g", block_tokens=4, null_block=0)
+    layout.tensor("t0", numbered(), AXES, group="g")
+    sender, receiver = joined(layout), joined(blank())
+    sender.offer("r", {"g": [3, 0]}, 8, ready=4)
+    assert sender.stats()["offers"]["blocks"] == 1
+    sender.publish("r", 8, {"g": [3, 5]})
+    assert sender.stats()["offers"]["blocks"] == 2
+    receiver.receive("r", sender.address, {"g": [1, 2]}, 8)
+    for agent, side in (receiver, "receives"), (sender, "offers"):
+        report, counters = ending(agent).report, agent.stats()[side]
+        assert 0 < report["queued_seconds"] < report["seconds"]
+        assert (counters["seconds"], counters["queued_seconds"]) == (report["seconds"], report["queued_seconds"])
+        assert counters["blocks"] == 0
+    receiver.receive("never offered", sender.address, {"g": [1, 2, 4]}, 8)
+    assert receiver.stats()["receives"]["blocks"] == 3
+    receiver.cancel("never offered")
+    report = ending(receiver).report
+    assert report["queued_seconds"] == report["seconds"]

@@ -195,7 +195,7 @@ impl Receiver {
     /// Applies `change` to a receive that is still live, and takes it as far as it can go. An error fails it.
     fn step(&mut self, key: Key, now: Instant, change: impl FnOnce(&mut Receive) -> Result<()>) {
         let Some(receive) = self.receives.get_mut(&key) else { return };
-        match change(receive).and_then(|()| receive.advance(&mut self.actions)) {
+        match change(receive).and_then(|()| receive.advance(now, &mut self.actions)) {
             Err(error) => self.decide(key, Err(error), now),
             Ok(_) if receive.is_received() => self.decide(key, Ok(Ending::Received), now),
             Ok(_) if receive.may_end() => self.end(key),

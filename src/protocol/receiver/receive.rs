@@ -43,6 +43,7 @@ pub(super) struct Receive {
     legs: Vec<Leg>,
     /// How many zeroing moves are under way, once writing has begun.
     zeroing: Option<usize>,
+    began: Option<Instant>,
     /// How it ends, once that is decided.
     verdict: Option<Result<Ending>>,
 }
@@ -50,7 +51,8 @@ pub(super) struct Receive {
 impl Receive {
     pub fn new(key: Key, order: Order, now: Instant) -> Self {
         let deadline = now + order.timeout;
-        Self { key, deadline, leased: deadline, order, session: None, legs: Vec::new(), zeroing: None, verdict: None }
+        let (session, legs, zeroing, began, verdict) = Default::default();
+        Self { key, deadline, leased: deadline, order, session, legs, zeroing, began, verdict }
     }
 
     /// Opens a leg to each rank that waits for our ACK, and then claims the other ranks' offers too.
@@ -134,7 +136,7 @@ impl Receive {
     }
 
     /// Starts whatever can start. What needs lanes is returned.
-    pub fn advance(&mut self, actions: &mut Vec<Action>) -> Result<Vec<(LinkId, Job)>> {
+    pub fn advance(&mut self, now: Instant, actions: &mut Vec<Action>) -> Result<Vec<(LinkId, Job)>> {
         let (key, order, mut jobs) = (self.key, &self.order, Vec::new());
         let may_write = self.has_reached(Stage::Reading) && !order.fenced && self.verdict.is_none();
         let Some(session) = self.session.as_ref().filter(|_| may_write) else { return Ok(jobs) };
@@ -143,7 +145,7 @@ impl Receive {
             for rest in rests {
                 actions.push(Action::Zero(Load::whole(key, rest.view(&order.wish.tokens, &order.tables)?)));
             }
-            self.zeroing = Some(rests.len());
+            (self.zeroing, self.began) = (Some(rests.len()), Some(now));
         }
         self.legs.iter_mut().try_for_each(|leg| leg.advance(key, order, actions, &mut jobs))?;
         Ok(jobs)
@@ -173,7 +175,7 @@ impl Receive {
             }
         }
         let via = self.legs.into_iter().map(|leg| leg.pairing).min_by_key(|pairing| pairing.parts.is_empty());
-        actions.push(Action::End(self.key, Outcome { result, moved, via }));
+        actions.push(Action::End(self.key, Outcome { result, moved, via, began: self.began }));
     }
 
     /// Says what it was waiting for.

@@ -45,12 +45,14 @@ struct Entry {
     moved: Tally,
     /// When it was offered, if its id had been used before.
     reused: Option<Instant>,
+    /// When it was first both offered and asked for.
+    began: Option<Instant>,
 }
 
 impl Entry {
     fn new(now: Instant) -> Self {
         let (acks, readers, moved) = Default::default();
-        Self { offer: None, claim: None, acks, readers, lease: now, doom: None, moved, reused: None }
+        Self { offer: None, claim: None, acks, readers, lease: now, doom: None, moved, reused: None, began: None }
     }
 
     fn unacknowledged(&self) -> impl Iterator<Item = usize> {
@@ -268,15 +270,18 @@ impl Sender {
     }
 
     fn settle(&mut self, id: &Arc<str>, now: Instant) {
-        match self.entries.get(id) {
-            Some(entry) if entry.offer.is_some() && entry.acknowledged() => self.end(id, Ok(Ending::Released), now),
-            Some(entry) => self.timers.set(id, entry.deadline()),
-            None => {}
+        let Some(entry) = self.entries.get_mut(id) else { return };
+        if entry.offer.is_some() && !entry.readers.is_empty() {
+            entry.began.get_or_insert(now);
+        }
+        match entry.offer.is_some() && entry.acknowledged() {
+            true => self.end(id, Ok(Ending::Released), now),
+            false => self.timers.set(id, entry.deadline()),
         }
     }
 
     fn end(&mut self, id: &Arc<str>, result: Result<Ending>, now: Instant) {
-        let Some(Entry { offer, claim, readers, moved, .. }) = self.entries.remove(id) else { return };
+        let Some(Entry { offer, claim, readers, moved, began, .. }) = self.entries.remove(id) else { return };
         self.timers.remove(id);
         for ((link, ticket), reader) in readers {
             self.links.entry(link).and_modify(|link| drop(link.tickets.remove(&ticket)));
@@ -285,7 +290,7 @@ impl Sender {
         }
         if let Some((terms, _)) = offer {
             self.ended.add(id.clone(), result.clone().unwrap_or(Ending::Failed), now + MEMORY);
-            self.actions.push(Action::End(terms.key, Outcome { result, moved, via: claim }));
+            self.actions.push(Action::End(terms.key, Outcome { result, moved, via: claim, began }));
         }
     }
 }
