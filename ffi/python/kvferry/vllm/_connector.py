@@ -1,0 +1,181 @@
+"""vLLM's interface. The scheduler's calls go to `Prefill` and `Decode`, and a worker's to `Worker`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+
+from .. import Error
+from ._decode import Decode
+from ._groups import Groups
+from ._metrics import PromMetrics, Stats
+from ._orders import Introduction, Step
+from ._prefill import Prefill
+from ._settings import Settings
+from ._worker import Worker
+
+
+class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
+    """Moves a request's cache from a prefill engine to a decode engine of any shape."""
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._settings = Settings(self._kv_transfer_config.kv_connector_extra_config)
+        if (size := vllm_config.parallel_config.prefill_context_parallel_size) > 1:
+            raise Error(f"prefill_context_parallel_size is {size}, and kvferry supports only 1", "config")
+        if vllm_config.model_config.enable_sleep_mode and not hasattr(KVConnectorBase_V1, "unregister_kv_caches"):
+            raise Error(
+                "this vLLM does not tell connectors when it sleeps; use 0.33 or later, or drop --enable-sleep-mode",
+                "config",
+            )
+        self._worker: Worker | None = None
+        # What the next step will carry.
+        self._pending = Step()
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """From vLLM 0.35. Peers on this host map the pool by CUDA IPC, and adapters register it."""
+        from vllm.config.kv_transfer import KVCacheAccess
+
+        return KVCacheAccess.LEGACY_IPC | KVCacheAccess.REGISTERS
+
+    # The scheduler.
+
+    @property
+    def supports_divergent_local_hybrid_hits(self) -> bool:
+        """Each group loads from its own hit, and a state always moves."""
+        return True
+
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        super().bind_kv_cache_manager(kv_cache_manager)
+        groups = Groups(self._kv_cache_config, kv_cache_manager)
+        self._prefill = Prefill(self._vllm_config, groups, self._pending)
+        self._decode = Decode(self._vllm_config, self._settings, groups, self._pending)
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[tuple[int, int], object]) -> None:
+        """vLLM gathers these from one engine's workers, so they never span data-parallel replicas."""
+        ranks = [worker for _, worker in sorted(metadata.items()) if isinstance(worker, Introduction)]
+        heard, size = [worker.rank for worker in ranks], self._vllm_config.parallel_config.world_size
+        if heard != list(range(size)):
+            raise Error(
+                f"kvferry heard from the workers {heard} of {size}; list it first in a MultiConnector, "
+                "and use an executor with one scheduler, such as mp or ray",
+                "config",
+            )
+        self._pending.cards, self._prefill.source = [worker.card for worker in ranks], ranks[0].identity
+
+    def on_new_request(self, request: Any) -> None:
+        self._decode.arrive(request)
+        self._prefill.arrive(request)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        tokens = self._decode.tokens_to_load(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        return self._decode.filled_groups(request)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._decode.allocated(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Step:
+        self._prefill.plan(scheduler_output)
+        return self._pending.take()
+
+    def has_pending_push_work(self) -> bool:
+        """An idle engine must step once to join, because a decode may call before the first request comes."""
+        return bool(self._pending.cards)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        if connector_output.finished_sending:
+            self._prefill.forget(connector_output.finished_sending)
+
+    def request_finished_all_groups(
+        self, request: Any, block_ids: tuple[list[int], ...]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        self._decode.finish(request)
+        return self._prefill.finish(request, block_ids)
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
+        """A MultiConnector calls this one if another of its children knows only one group."""
+        return self.request_finished_all_groups(request, (block_ids,))
+
+    def get_external_cache_hit_sources(self, request: Any, num_external_tokens: int) -> dict[Any, int]:
+        from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+        return {CacheHitSource.P2P: num_external_tokens} if num_external_tokens else {}
+
+    # A worker.
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """vLLM may ask for results between steps, and so start a loaded request a step sooner."""
+        return True
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        self.shutdown()
+        self._worker = Worker(self._vllm_config, self._kv_cache_config, self._settings, kv_caches)
+
+    def unregister_kv_caches(self) -> None:
+        self.shutdown()
+
+    def restore_kv_caches(self) -> None:
+        if self._worker:
+            self._worker.reopen()
+
+    def shutdown(self) -> None:
+        if self._worker:
+            self._worker.close()
+
+    def get_handshake_metadata(self) -> Introduction | None:
+        return self._worker.introduce() if self._worker else None
+
+    def bind_connector_metadata(self, connector_metadata: Step) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        if self._worker:
+            self._worker.begin_step(connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """Loads have begun by now. vLLM calls this after the model, whose work they need not wait for."""
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only after all of it is loaded."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: Any, **kwargs: Any) -> None:
+        """Chunks are published whole, because CUDA graphs and many layers never call this."""
+
+    def wait_for_save(self) -> None:
+        if self._worker:
+            self._worker.end_step()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        return self._worker.take_results() if self._worker else KVConnectorTransferResults()
+
+    # Metrics.
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        return self._worker.recorder.take(self._worker.agent) if self._worker else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {"endings": [], "ranks": {}})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: list[str], per_engine_labelvalues: dict[int, list[object]]
+    ) -> PromMetrics:
+        return PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
+
+# A MultiConnector finds its children's statistics by class name, in the registry alone.
+with contextlib.suppress(ValueError):
+    KVConnectorFactory.register_connector(KvferryConnector.__name__, __name__, KvferryConnector.__name__)

@@ -1,0 +1,99 @@
+"""The scheduler's part of a decode: what each request loads, and when it lets its prefill go."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from .. import Error
+from . import _request
+from ._groups import Groups
+from ._identity import prompt_tag
+from ._log import logger
+from ._orders import CancelLoad, FailLoad, Hold, Load, Release, Step
+from ._settings import Settings
+from ._ticket import Ticket, asks
+
+
+@dataclass
+class _Claim:
+    # None if it was refused.
+    ticket: Ticket | None
+    tokens: int
+    # The local prefix hit, as last heard.
+    hit: int = 0
+    loading: bool = False
+
+
+class Decode:
+    def __init__(self, config: Any, settings: Settings, groups: Groups, step: Step) -> None:
+        self._config, self._settings, self._groups, self._step = config, settings, groups, step
+        # By request, until it first runs.
+        self._claims: dict[str, _Claim] = {}
+        self._claimed: set[Ticket] = set()
+        # An offer is read once. Other requests with its ticket wait, and then find the blocks in the prefix cache.
+        self._followers: dict[str, Ticket] = {}
+
+    def arrive(self, request: Any) -> None:
+        if not asks(request, "do_remote_prefill"):
+            return
+        try:
+            if not self._config.kv_transfer_config.is_kv_consumer:
+                raise Error("it is for a decode, but this engine's kv_role is kv_producer")
+            ticket = Ticket.from_params(request.kv_transfer_params, self._settings)
+        except Error as error:
+            logger.warning("the kv_transfer_params of request %r are refused: %s", request.request_id, error)
+            self._claims[request.request_id] = _Claim(None, request.num_prompt_tokens - 1)
+            return
+        if ticket in self._claimed or _request.eldest_sibling(request):
+            self._followers[request.request_id] = ticket
+            return
+        held_back = max(ticket.held_back, _request.held_back(self._config))
+        self._claims[request.request_id] = _Claim(ticket, request.num_prompt_tokens - held_back)
+        self._claimed.add(ticket)
+        self._step.before.append(Hold(ticket))
+
+    def tokens_to_load(self, request: Any, hit: int) -> int | None:
+        """None while it must wait."""
+        if self._followers.get(request.request_id) in self._claimed:
+            return None
+        claim = self._claims.get(request.request_id)
+        # One that is asked about again has failed to load, and now computes its prompt.
+        if claim is None or claim.loading:
+            return 0
+        claim.hit = hit
+        return max(0, claim.tokens - hit)
+
+    def filled_groups(self, request: Any) -> tuple[int, ...]:
+        claim = self._claims.get(request.request_id)
+        return self._groups.filled(claim.ticket.window_block if claim and claim.ticket else 0)
+
+    def allocated(self, request: Any, blocks: Any, external_tokens: int) -> None:
+        name = request.request_id
+        self._followers.pop(name, None)
+        if (claim := self._claims.get(name)) is None:
+            return
+        request.kv_transfer_params = {**request.kv_transfer_params, "do_remote_prefill": False}
+        if not external_tokens:
+            return self._end(name)
+        claim.loading = True
+        if claim.ticket is None:
+            return self._step.before.append(FailLoad(name))
+        tokens = self._groups.want(name, blocks, claim.hit + external_tokens, claim.ticket.window_block)
+        tables = self._groups.tables(blocks.get_block_ids())
+        self._step.before.append(Load(name, claim.ticket, tables, tokens, prompt_tag(request)))
+
+    def finish(self, request: Any) -> None:
+        self._followers.pop(request.request_id, None)
+        if claim := self._claims.get(request.request_id):
+            if claim.loading:
+                self._step.before.append(CancelLoad(request.request_id))
+            self._end(request.request_id)
+
+    def _end(self, request: str) -> None:
+        claim = self._claims.pop(request)
+        if claim.ticket:
+            self._claimed.discard(claim.ticket)
+            # A load acknowledges the offer, however it ends.
+            if not claim.loading:
+                self._step.before.append(Release(claim.ticket))

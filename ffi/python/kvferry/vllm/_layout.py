@@ -1,0 +1,98 @@
+"""Declares one worker's caches to the library, from vLLM's tensors and cache specs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from vllm.v1.kv_cache_interface import AttentionSpec, MambaSpec
+
+from .. import Error, Layout
+from . import _attention, _state
+from ._groups import Kind, kind_of
+from ._identity import model_name
+from ._layer import Layer
+from ._settings import Settings
+
+_NULL_BLOCK = 0
+
+
+class RankLayout:
+    def __init__(
+        self, config: Any, cache_config: Any, settings: Settings, caches: Mapping[str, torch.Tensor], rank: int
+    ) -> None:
+        self._config, self._settings, self._rank = config, settings, rank
+        self.layout = Layout(settings.model or model_name(config.model_config, config.load_config))
+        # The layout's groups, each with the index of vLLM's. A pipeline stage may lack some.
+        self.groups: dict[str, int] = {}
+        # The tensors whose rows never change once they are computed.
+        self.streamable: list[str] = []
+        for index in cache_config.transfer_group_ids:
+            group = cache_config.kv_cache_groups[index]
+            if not group.layer_names:
+                continue
+            manager, specs = _contents(group)
+            kind = kind_of(manager)
+            for name, spec in specs.items():
+                layer = self._layer(name, spec, caches[name].unflatten(0, (cache_config.num_blocks, -1)))
+                self._declare(layer, self._group(index, kind, spec), kind)
+
+    def _group(self, index: int, kind: Kind, spec: Any) -> str:
+        """The layers of one of vLLM's groups share a table, but may differ in how many tokens a row stands for."""
+        parallel, per_row = self._config.parallel_config, 1 if kind is Kind.STATE else spec.tokens_per_state
+        if per_row != int(per_row):
+            raise Error(f"kvferry cannot move a cache with {per_row} tokens a row; serve it undivided", "layout")
+        name = f"{index}/{per_row}"
+        if name in self.groups:
+            return name
+        self.groups[name] = index
+        if kind is Kind.STATE:
+            self.layout.state_group(name, null_block=_NULL_BLOCK)
+        else:
+            world = parallel.decode_context_parallel_size if spec.dcp_sharded else 1
+            self.layout.paged_group(
+                name,
+                spec.block_size,
+                interleave=(self._rank % world, world, parallel.cp_kv_cache_interleave_size) if world > 1 else None,
+                tokens_per_row=int(per_row),
+                null_block=_NULL_BLOCK,
+            )
+        return name
+
+    def _layer(self, name: str, spec: Any, cache: torch.Tensor) -> Layer:
+        module = self._config.compilation_config.static_forward_context[name]
+        model, parallel = self._config.model_config, self._config.parallel_config
+        if module.is_draft_layer:
+            drafting = self._config.speculative_config
+            model, parallel = drafting.draft_model_config, drafting.draft_parallel_config
+        size = parallel.tensor_parallel_size
+        return Layer(name, module, spec, model, cache, self._rank % size, size)
+
+    def _declare(self, layer: Layer, group: str, kind: Kind) -> None:
+        if isinstance(layer.spec, MambaSpec):
+            parts = _state.parts(layer)
+        elif isinstance(layer.spec, AttentionSpec):
+            dtype = getattr(layer.module, "kv_cache_dtype", self._config.cache_config.cache_dtype)
+            parts = [_attention.part(layer, dtype, self._settings.row_backends, whole=kind is Kind.STATE)]
+        else:
+            raise layer.refusal(f"a {type(layer.spec).__name__}")
+        # Drafts only guess, so a decode can do without those that its prefill lacks. Two drafts may share layer names.
+        draft = layer.module.is_draft_layer
+        prefix = f"draft {layer.model.architecture} " if draft else ""
+        for part in parts:
+            name = prefix + layer.name + part.suffix
+            self.layout.tensor(name, part.view, part.axes, group=group, optional=draft, **part.options)
+            if kind is Kind.FULL:
+                self.streamable.append(name)
+
+
+def _contents(group: Any) -> tuple[type, dict[str, Any]]:
+    """A group's manager and each layer's spec. Before vLLM 0.35, one spec of the group stood for both."""
+    if hasattr(group, "manager_cls"):
+        return group.manager_cls, group.kv_cache_specs
+    from vllm.v1.kv_cache_spec_registry import KVCacheSpecRegistry
+
+    by_layer = getattr(group.kv_cache_spec, "kv_cache_specs", {})
+    specs = {name: by_layer.get(name, group.kv_cache_spec) for name in group.layer_names}
+    return KVCacheSpecRegistry.get_manager_class(next(iter(specs.values()))), specs

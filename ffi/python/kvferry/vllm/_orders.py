@@ -1,0 +1,103 @@
+"""What the scheduler and its workers tell each other. Every worker gets the same orders."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata, KVConnectorMetadata
+
+from ._ticket import Ticket
+
+# By the index of a cache group.
+Tables: TypeAlias = dict[int, list[int]]
+Ranges: TypeAlias = dict[int, range]
+
+
+@dataclass
+class Offer:
+    offer: str
+    tables: Tables
+    tokens: Ranges
+    tag: bytes
+    ready: int | None
+
+
+@dataclass
+class Publish:
+    """`last` also lets states and windows move, and lets the decode finish."""
+
+    offer: str
+    tables: Tables
+    tokens: int
+    last: bool
+
+
+@dataclass
+class Withdraw:
+    offer: str
+
+
+@dataclass
+class AwaitRelease:
+    """The scheduler now keeps the request's blocks, so the offer's ending may be reported."""
+
+    request: str
+    offer: str
+
+
+@dataclass
+class Hold:
+    ticket: Ticket
+
+
+@dataclass
+class Release:
+    ticket: Ticket
+
+
+@dataclass
+class Load:
+    request: str
+    ticket: Ticket
+    tables: Tables
+    tokens: Ranges
+    tag: bytes
+
+
+@dataclass
+class FailLoad:
+    """Only workers can fail a load, so a refused ticket goes by way of them."""
+
+    request: str
+
+
+@dataclass
+class CancelLoad:
+    request: str
+
+
+Order: TypeAlias = Offer | Publish | Withdraw | AwaitRelease | Hold | Release | Load | FailLoad | CancelLoad
+
+
+@dataclass
+class Step(KVConnectorMetadata):
+    """The orders of one step: the cards to join, and what to do before and after the model's work is queued."""
+
+    cards: list[bytes] = field(default_factory=list)
+    before: list[Order] = field(default_factory=list)
+    after: list[Order] = field(default_factory=list)
+
+    def take(self) -> Step:
+        taken = Step(self.cards, self.before, self.after)
+        self.cards, self.before, self.after = [], [], []
+        return taken
+
+
+@dataclass
+class Introduction(KVConnectorHandshakeMetadata):
+    """One worker's part of the handshake."""
+
+    rank: int
+    card: bytes
+    identity: str

@@ -1,0 +1,139 @@
+"""The scheduler's part of a prefill: when to offer a request's blocks, and how long to keep them.
+
+vLLM may take a running request's blocks back at any step, and a worker hears of it only after they may have been
+overwritten. So no decode can finish before the request has: an ordinary offer's name is secret until then, and a
+streamed offer lacks its last token until then.
+"""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from vllm.v1.request import RequestStatus
+
+from .. import Error
+from . import _request
+from ._groups import Groups
+from ._identity import prompt_tag
+from ._log import logger
+from ._orders import AwaitRelease, Offer, Publish, Step, Withdraw
+from ._ticket import Ticket, asks, nothing_to_load, offer_name
+
+_COMPLETE = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+
+
+@dataclass
+class _Handoff:
+    request: Any
+    tokens: int
+    tag: bytes
+    offer: str
+    # A router has named the offer, so a decode may be waiting for it.
+    streamed: bool
+    # How many tokens the workers have been told of.
+    published: int = 0
+
+
+class Prefill:
+    def __init__(self, config: Any, groups: Groups, step: Step) -> None:
+        self._config, self._groups, self._step = config, groups, step
+        self._held_back = _request.held_back(config)
+        # By request, until its blocks are free.
+        self._handoffs: dict[str, _Handoff] = {}
+        # Younger siblings return their eldest's ticket, because only one ticket reaches the router.
+        self._shared: dict[str, _Handoff] = {}
+        self.source = ""
+
+    def arrive(self, request: Any) -> None:
+        if not asks(request, "do_remote_decode"):
+            return
+        if not self._config.kv_transfer_config.is_kv_producer:
+            logger.warning("request %r is for a prefill, but this engine's kv_role is kv_consumer", request.request_id)
+            return
+        if eldest := self._handoffs.get(_request.eldest_sibling(request) or ""):
+            self._shared[request.request_id] = eldest
+            return
+        tokens = request.num_prompt_tokens - self._held_back
+        if tokens <= 0 or _request.reads_no_cache(request):
+            return
+        named = self._named_offer(request)
+        handoff = _Handoff(request, tokens, prompt_tag(request), named or secrets.token_hex(16), named is not None)
+        # States, windows and several draft modules are right only for the token that the prefill stopped at.
+        if not self._groups.keep_every_token or self._held_back > 1:
+            if any(item.mm_position.offset + item.mm_position.length > tokens for item in request.mm_features):
+                logger.warning("request %r ends in media, so its decode must compute it again", request.request_id)
+                return self._withdraw(handoff)
+            _request.shorten(request, tokens)
+        self._handoffs[request.request_id] = handoff
+
+    def _named_offer(self, request: Any) -> str | None:
+        if request.kv_transfer_params.get("kvferry_offer") is None:
+            return None
+        try:
+            name = offer_name(request.kv_transfer_params)
+            if any(handoff.offer == name for handoff in self._handoffs.values()):
+                raise Error(f"another request has the kvferry_offer {name!r}; give each a random one")
+            return name
+        except Error as error:
+            logger.warning("request %r is not streamed: %s", request.request_id, error)
+            return None
+
+    def plan(self, scheduled: Any) -> None:
+        """Offers what this step computes, so that it can be read as soon as the GPU has finished."""
+        if not self._handoffs:
+            return
+        for request in self._handoffs.keys() & (scheduled.preempted_req_ids or ()):
+            self._withdraw(self._handoffs[request])
+        for request, count in scheduled.num_scheduled_tokens.items():
+            handoff = self._handoffs.get(request)
+            if handoff is None or handoff.published == handoff.tokens:
+                continue
+            computed = min(handoff.request.num_computed_tokens + count, handoff.tokens)
+            if not handoff.streamed and computed < handoff.tokens:
+                continue
+            tables = self._groups.tables(scheduled.kv_connector_block_state.get_block_ids(request))
+            if handoff.streamed:
+                self._open_stream(handoff)
+                self._step.after.append(Publish(handoff.offer, tables, min(computed, handoff.tokens - 1), last=False))
+            else:
+                self._step.after.append(Offer(handoff.offer, tables, self._groups.held(computed), handoff.tag, None))
+            handoff.published = computed
+
+    def _open_stream(self, handoff: _Handoff) -> None:
+        if not handoff.published:
+            held = self._groups.held(handoff.tokens)
+            self._step.before.append(Offer(handoff.offer, self._groups.tables(None), held, handoff.tag, ready=0))
+
+    def _withdraw(self, handoff: _Handoff) -> None:
+        """Fails any decode that waits. If the request runs again, it makes an ordinary offer under a new name."""
+        if handoff.streamed:
+            self._open_stream(handoff)
+        if handoff.streamed or handoff.published:
+            self._step.before.append(Withdraw(handoff.offer))
+        handoff.offer, handoff.streamed, handoff.published = secrets.token_hex(16), False, 0
+
+    def finish(self, request: Any, block_ids: tuple[list[int], ...]) -> tuple[bool, dict[str, Any] | None]:
+        """Whether vLLM must keep the blocks, and the reply for the router."""
+        if eldest := self._shared.pop(request.request_id, None):
+            return False, self._reply(eldest)
+        handoff = self._handoffs.get(request.request_id)
+        if handoff and request.status in _COMPLETE and handoff.published == handoff.tokens:
+            if handoff.streamed:
+                tables = self._groups.tables(block_ids)
+                self._step.before.append(Publish(handoff.offer, tables, handoff.tokens, last=True))
+            self._step.before.append(AwaitRelease(request.request_id, handoff.offer))
+            return True, self._reply(handoff)
+        if handoff:
+            self._withdraw(self._handoffs.pop(request.request_id))
+        return False, nothing_to_load() if asks(request, "do_remote_decode") else None
+
+    def _reply(self, handoff: _Handoff) -> dict[str, Any]:
+        if not handoff.published:
+            return nothing_to_load()
+        return Ticket(self.source, handoff.offer, self._held_back, self._groups.window_block).to_params()
+
+    def forget(self, requests: set[str]) -> None:
+        for request in requests:
+            self._handoffs.pop(request, None)
