@@ -1,0 +1,44 @@
+"""These tests need vLLM. `scripts/test-vllm.sh` installs it and runs them."""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+
+os.environ.update(RIG_PLATFORM="weightless.platform.Weightless", VLLM_NO_USAGE_STATS="1", OMP_NUM_THREADS="1")
+os.environ["VLLM_HOST_IP"] = "127.0.0.1"
+
+if not find_spec("vllm"):
+    collect_ignore_glob = ["test_*"]
+
+    def pytest_report_collectionfinish():
+        return "skipped: tests/connector needs vLLM; run scripts/test-vllm.sh"
+
+
+@pytest.fixture
+def start():
+    """Starts a weightless engine. `settings` are the connector's."""
+    from weightless.engine import Engine, kvferry_config
+
+    engines = []
+
+    def start(model, role, settings=None, policy="fail", transfer=None, **options):
+        transfer = transfer or kvferry_config(role, **settings or {})
+        engines.append(Engine(model, transfer | {"kv_load_failure_policy": policy}, **options))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.close()
+
+
+@pytest.fixture
+def pair(start):
+    """Starts a prefill and a decode, each with the options of `both` and then its own."""
+
+    def pair(model, prefill=None, decode=None, **both):
+        return start(model, "kv_producer", **both | (prefill or {})), start(
+            model, "kv_consumer", **both | (decode or {})
+        )
+
+    return pair

@@ -1,0 +1,34 @@
+"""vLLM's CPU platform, less what needs compiled code."""
+
+import os
+
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+from . import kernels  # noqa: F401
+
+
+class PlainCpu(CpuPlatform):
+    @classmethod
+    def import_kernels(cls) -> None:
+        pass
+
+    @classmethod
+    def get_cpu_architecture(cls) -> CpuArchEnum:
+        """On x86, vLLM 0.35 insists on Triton."""
+        return CpuArchEnum.OTHER
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args, **kwargs) -> str:
+        return "plain_cpu.attention.Backend"
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config) -> None:
+        vllm_config.compilation_config.custom_ops = ["none"]
+        # The warm-up would try every sampling kernel.
+        vllm_config.kernel_config.enable_jit_warmup = False
+        executor = vllm_config.parallel_config.distributed_executor_backend
+        super().check_and_update_config(vllm_config)
+        # Each process that is spawned imports vLLM again. Nothing here has OpenMP threads, so fewer and forked will do.
+        vllm_config.parallel_config.distributed_executor_backend = executor
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"

@@ -1,0 +1,131 @@
+"""Real `vllm serve` processes on this CPU, and the routers before them."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SERVE = Path(__file__).parent / "rig/serve.sh"
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_for(condition, seconds=50):
+    """By default for less than a lease, so that blocks which only expire do not count as released."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.1)
+
+
+class Server:
+    """`command` is a function of the port."""
+
+    def __init__(self, folder, command, env=None, health="/health"):
+        self.port, self._health = free_port(), health
+        self.url, self.log = f"http://127.0.0.1:{self.port}", folder / f"{self.port}.log"
+        self._command = [str(word) for word in command(self.port)]
+        self._env = {name: value for name, value in os.environ.items() if name != "RIG_PLATFORM"} | (env or {})
+        self._env["PATH"] = f"{Path(sys.executable).parent}:{self._env['PATH']}"
+        self.start()
+
+    def start(self):
+        with self.log.open("a") as log:
+            self._process = subprocess.Popen(self._command, env=self._env, stdout=log, stderr=log, process_group=0)
+
+    def ready(self):
+        wait_for(self._answers, 500)
+        return self
+
+    def _answers(self):
+        assert self._process.poll() is None, self.log.read_text()[-6000:]
+        try:
+            return self.get(self._health) is not None
+        except OSError:
+            return False
+
+    def kill(self):
+        if self._process.returncode is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def get(self, path):
+        with _direct.open(self.url + path, timeout=60) as reply:
+            return reply.read().decode()
+
+    def post(self, body, path="/v1/completions", timeout=200):
+        """Returns the status and the text. After `timeout` the client hangs up."""
+        request = urllib.request.Request(
+            self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
+        try:
+            with _direct.open(request, timeout=timeout) as reply:
+                return reply.status, reply.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def complete(self, prompt, **more):
+        status, text = self.post(greedy(prompt) | more)
+        assert status == 200, text
+        return json.loads(text)
+
+    def tokens(self, prompt, **more):
+        return self.complete(prompt, **more)["choices"][0]["token_ids"]
+
+    def metric(self, name, **labels):
+        samples = (
+            sample for family in text_string_to_metric_families(self.get("/metrics")) for sample in family.samples
+        )
+        return sum(one.value for one in samples if one.name == name and labels.items() <= one.labels.items())
+
+    def computed(self):
+        """The prompt tokens that this engine has run through its model."""
+        return self.metric("vllm:prompt_tokens_by_source_total", source="local_compute")
+
+    def is_empty(self):
+        gauges = ("kv_cache_usage_perc", "kvferry_blocks_held", "num_requests_running", "num_requests_waiting")
+        return not any(self.metric(f"vllm:{name}") for name in gauges)
+
+
+def greedy(prompt):
+    return {"model": MODEL, "prompt": prompt, "max_tokens": 6, "temperature": 0, "return_token_ids": True}
+
+
+def vllm(folder, role=None, *options, env=None, policy="fail", name="KvferryConnector", **settings):
+    transfer = {
+        "kv_connector": name,
+        "kv_connector_module_path": "kvferry.vllm",
+        "kv_role": role,
+        "kv_load_failure_policy": policy,
+        # The machine is crowded, and the rig's attention back end has no name of its own.
+        "kv_connector_extra_config": {"peer_timeout": 30, "row_backends": ["CUSTOM"], **settings},
+    }
+    connector = ["--kv-transfer-config", json.dumps(transfer)] if role else []
+    return Server(
+        folder, lambda port: [_SERVE, port, *options, *connector], {"VLLM_LOGGING_LEVEL": "INFO"} | (env or {})
+    )
+
+
+def proxy(folder, prefills, decodes, *options):
+    urls = ["--prefill", *(server.url for server in prefills), "--decode", *(server.url for server in decodes)]
+    command = [sys.executable, "-m", "kvferry.proxy", *urls, *options]
+    return Server(folder, lambda port: [*command, "--port", port], health="/v1/models")
+
+
+def vllm_router(folder, prefill, decode):
+    command = ["vllm-router", "--vllm-pd-disaggregation", "--prefill", prefill.url, "--decode", decode.url]
+    local = ["--host", "127.0.0.1", "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
+    return Server(folder, lambda port: [*command, *local, "--port", port])

@@ -1,0 +1,126 @@
+"""The proxy's order of calls, against servers that only record them."""
+
+import json
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+import servers
+
+BODY = {"prompt": "Hello", "max_tokens": 9, "n": 2}
+
+
+class Recorder(ThreadingHTTPServer):
+    def __init__(self, answer):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.answer, self.bodies, self.url = answer, [], f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self._send(200, {})
+
+    def do_POST(self):
+        self.server.bodies.append(body := json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self._send(*self.server.answer(body["kv_transfer_params"]))
+
+    def _send(self, status, body):
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode())
+
+
+def prefill_at(source):
+    def answer(asked):
+        offer = asked.get("kvferry_offer", "its own")
+        return 200, {
+            "kv_transfer_params": {"do_remote_prefill": True, "kvferry_source": source, "kvferry_offer": offer}
+        }
+
+    return answer
+
+
+@pytest.fixture
+def deploy(tmp_path):
+    """A decode answers with the ticket that it got."""
+    stops = []
+
+    def deploy(prefills=1, decodes=1):
+        prefills = [Recorder(prefill_at(f"prefill {at}")) for at in range(prefills)]
+        decodes = [Recorder(lambda ticket: (200, ticket)) for _ in range(decodes)]
+        proxy = servers.proxy(tmp_path, prefills, decodes)
+        stops.extend([proxy.kill, *(server.stop for server in prefills + decodes)])
+        return proxy.ready(), prefills, decodes
+
+    yield deploy
+    for stop in stops:
+        stop()
+
+
+def source_of(reply):
+    assert reply[0] == 200, reply
+    return json.loads(reply[1])["kvferry_source"]
+
+
+def test_the_decode_is_called_while_the_prefill_computes(deploy):
+    proxy, (prefill,), (decode,) = deploy()
+    proxy.post(BODY)
+    assert prefill.bodies == [
+        {
+            "prompt": "Hello",
+            "max_tokens": 1,
+            "kv_transfer_params": {"do_remote_decode": True, "do_remote_prefill": False},
+        }
+    ]
+
+    def once_the_decode_is_called(asked):
+        servers.wait_for(lambda: len(decode.bodies) == 2, 20)
+        return prefill_at("prefill 0")(asked)
+
+    prefill.answer = once_the_decode_is_called
+    assert source_of(proxy.post(BODY)) == "prefill 0"
+    _, streamed = decode.bodies
+    assert streamed.items() >= BODY.items()
+    assert streamed["kv_transfer_params"]["kvferry_offer"] == prefill.bodies[1]["kv_transfer_params"]["kvferry_offer"]
+
+
+def test_the_decode_is_called_again_after_the_prefill_restarts(deploy):
+    proxy, (prefill,), _ = deploy()
+    proxy.post(BODY)
+    prefill.answer = prefill_at("restarted")
+    assert source_of(proxy.post(BODY)) == "restarted"
+
+
+def test_several_servers_share_the_load_and_a_dead_one_is_passed_over(deploy):
+    proxy, prefills, decodes = deploy(2, 3)
+    assert sorted(source_of(proxy.post(BODY)) for _ in range(6)) == ["prefill 0"] * 3 + ["prefill 1"] * 3
+    assert [len(decode.bodies) for decode in decodes] == [2, 2, 2]
+    prefills[0].stop()
+    status, text = proxy.post(BODY)
+    assert (status, prefills[0].url in text) == (502, True)
+    assert source_of(proxy.post(BODY)) == source_of(proxy.post(BODY)) == "prefill 1"
+
+
+def test_errors_name_their_cause(deploy):
+    proxy, (prefill,), _ = deploy()
+    for body, words in (([], "JSON object"), ({"prompt": ["a", "b"]}, "2 prompts")):
+        status, text = proxy.post(body)
+        assert (status, words in json.loads(text)["error"]["message"]) == (400, True)
+    prefill.answer = lambda _: (400, {"error": "too long"})
+    assert proxy.post(BODY) == (400, '{"error": "too long"}')
+    prefill.answer = lambda _: (200, {"kv_transfer_params": None})
+    assert "start it with the KvferryConnector" in proxy.post(BODY)[1]
+
+
+def test_a_url_without_a_scheme_is_refused():
+    command = [sys.executable, "-m", "kvferry.proxy", "--prefill", "127.0.0.1:8100", "--decode", "http://127.0.0.1:1"]
+    assert "is not a URL like" in subprocess.run(command, capture_output=True, text=True, timeout=60).stderr

@@ -1,0 +1,221 @@
+"""What cannot be mapped exactly is refused by name, and forged tickets and wrong settings harm nothing else."""
+
+import importlib.metadata
+import json
+import logging
+import socket
+
+import pytest
+from vllm.config import LoadConfig, ModelConfig
+from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1
+
+from kvferry import Error
+from kvferry.vllm import KvferryConnector, _identity, _version
+from kvferry.vllm._settings import Settings
+from weightless import models
+from weightless.engine import FOR_PREFILL, drain, folder_of, hand_over, prompt, run_until
+
+MODEL = models.LLAMA_12_HEADS
+
+
+@pytest.fixture
+def log(caplog):
+    logger = logging.getLogger("vllm.kvferry")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)
+
+
+@pytest.mark.parametrize(
+    ("model", "prefill", "decode", "cause", "words"),
+    [
+        pytest.param(MODEL, {}, {"kv_cache_dtype": "fp8"}, "mismatch", ["layers.0", "bf16", "fp8_e4m3"], id="dtype"),
+        pytest.param(
+            MODEL,
+            {"kv_cache_dtype": "fp8"},
+            {"kv_cache_dtype": "fp8_e5m2"},
+            "mismatch",
+            ["e4m3", "e5m2"],
+            id="fp8-kind",
+        ),
+        pytest.param(
+            MODEL,
+            {},
+            {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}},
+            "mismatch",
+            ["rope"],
+            id="rope",
+        ),
+        pytest.param(
+            MODEL,
+            {"attention_backend": "CPU_ATTN", "block_size": 64},
+            {},
+            "mismatch",
+            ["layers.0"],
+            id="pages-and-rows",
+        ),
+        pytest.param(
+            models.DEEPSEEK_V32,
+            {"block_size": 64},
+            {"block_size": 128},
+            "mismatch",
+            ["indexer", "64", "128"],
+            id="page-sizes",
+        ),
+        pytest.param(models.WINDOWS, {}, {"disable_hybrid_kv_cache_manager": True}, "range", ["299"], id="window-only"),
+    ],
+)
+def test_unequal_caches_are_refused(pair, log, model, prefill, decode, cause, words):
+    prefill, decode = pair(model, prefill, decode)
+    request = decode.add(tokens := prompt(300), prefill.ticket(tokens))
+    assert (str(decode.result(request).finish_reason), decode.endings("load")) == ("error", [cause])
+    run_until(lambda: all(word in log.text for word in words))
+    drain(decode)
+
+
+def test_other_fp8_scales_are_refused(pair, log):
+    prefill, decode = pair(MODEL, kv_cache_dtype="fp8")
+    (rank,) = decode.ranks
+    rank.compilation_config.static_forward_context["model.layers.1.self_attn.attn"]._v_scale_float = 0.25
+    with rank.as_its_process():
+        rank.connector.register_kv_caches(rank.caches)
+    decode.scheduler.connector.set_xfer_handshake_metadata_pp_aware(rank.get_kv_connector_handshake_metadata())
+    request = decode.add(tokens := prompt(30), prefill.ticket(tokens))
+    assert str(decode.result(request).finish_reason) == "error"
+    run_until(lambda: "layers.1" in log.text and "V scale 0.25" in log.text)
+
+
+def test_pages_of_an_unknown_format_move_whole_between_equals(pair):
+    prefill, decode = pair(MODEL, {"tp": 3}, {"tp": 2}, attention_backend="CPU_ATTN", block_size=64)
+    assert hand_over(prefill, decode, prompt(100)) == 99
+    assert sum(ending["bytes"] for report in decode.stats for ending in report["endings"]) == 128 * 2 * 12 * 256
+
+
+FORGED = [
+    ("kvferry_source", None),
+    ("kvferry_source", "127.0.0.1:1"),
+    ("kvferry_source", "0" * 32 + "@127.0.0.1:65536"),
+    ("kvferry_source", "0" * 32 + "@127.0.0.1:1\nERROR forged line"),
+    ("kvferry_source", ["0" * 32 + "@127.0.0.1:1"]),
+    ("kvferry_offer", "short"),
+    ("kvferry_offer", "x" * 5000),
+    ("kvferry_offer", "sixteen letters \0 and more"),
+    ("kvferry_offer", {}),
+    *(("kvferry_held_back", value) for value in (0, -1, 1.5, "1", True, None, 1e300, float("nan"))),
+    *(("kvferry_window_block", value) for value in (-16, float("inf"), [])),
+]
+
+
+def test_a_forged_ticket_fails_only_its_own_request(pair, log):
+    prefill, decode = pair(MODEL)
+    ticket = prefill.ticket(tokens := prompt(40))
+    for key, value in FORGED:
+        log.clear()
+        assert str(decode.result(decode.add(tokens, ticket | {key: value})).finish_reason) == "error", value
+        (message,) = {record.getMessage() for record in log.records if record.name == "vllm.kvferry"}
+        assert (key in message, "\n" in message, len(message) < 1000) == (True, False, True), message
+    assert decode.endings("load") == ["ticket"] * len(FORGED)
+    request = decode.add(tokens, ticket)
+    drain(prefill, decode)
+    assert decode.began_at[request] == [39]
+
+
+def test_a_ticket_cannot_ask_for_a_state_at_another_token(pair):
+    prefill, decode = pair(models.LFM2)
+    request = decode.add(tokens := prompt(40), prefill.ticket(tokens) | {"kvferry_held_back": 5})
+    drain(prefill, decode)
+    assert (str(decode.finished[request].finish_reason), decode.endings("load")) == ("error", ["range"])
+
+
+def test_a_decode_calls_only_allowed_sources(pair, log):
+    prefill, decode = pair(MODEL, decode={"settings": {"allowed_sources": ["127.0.0.1"]}})
+    with socket.create_server(("127.0.0.2", 0)) as listener:
+        source = {"kvferry_source": f"{'0' * 32}@127.0.0.2:{listener.getsockname()[1]}"}
+        ticket = prefill.ticket(tokens := prompt(40))
+        decode.result(decode.add(tokens, ticket | source))
+        decode.result(decode.add(tokens, ticket))
+        assert decode.endings("load") == ["ticket", "received"]
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+    assert "'127.0.0.2' is not in allowed_sources" in log.text
+
+
+@pytest.mark.parametrize("model", [MODEL, models.LFM2], ids=["attention", "hybrid"])
+def test_a_request_that_claims_both_roles_harms_no_engine(start, model):
+    prefill, both = start(model, "kv_producer"), start(model, "kv_both", {"lease": 0.05}, "recompute")
+    request = both.add(tokens := prompt(40), prefill.ticket(tokens) | {"do_remote_decode": True})
+    drain(prefill, both)
+    assert str(both.finished[request].finish_reason) == "length"
+
+
+def test_a_request_for_the_other_role_is_not_served_as_one(pair, log):
+    prefill, decode = pair(MODEL)
+    assert decode.result(decode.add(prompt(40), FOR_PREFILL)).kv_transfer_params["do_remote_prefill"] is False
+    assert "kv_role is kv_consumer" in log.text
+    assert str(prefill.result(prefill.add(prompt(40), prefill.ticket(prompt(40)))).finish_reason) == "error"
+    assert "kv_role is kv_producer" in log.text
+
+
+@pytest.mark.parametrize(
+    ("allowed", "host", "verdict"),
+    [
+        (None, "127.0.0.1", True),
+        (None, "10.0.0.1", False),
+        (["10.1.0.0/16"], "10.1.2.3", True),
+        (["10.1.0.0/16"], "10.2.0.1", False),
+        (["10.1.0.0/16"], "10.1.example", False),
+        (["*.Prefill.Example"], "a.prefill.example", True),
+        (["*.prefill.example"], "a.prefill.example.other", False),
+        (["fd00::/8"], "fd00::1", True),
+    ],
+)
+def test_allowed_sources_are_networks_or_names(allowed, host, verdict):
+    assert Settings({"allowed_sources": allowed} if allowed else {}).allows(host) is verdict
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"secret": "never-shown-in-a-message"}, "secret_file"),
+        ({"transprot": "tcp"}, "'transprot' is no setting"),
+        ({"lease": 0}, "more than 0 seconds"),
+        ({"lease": "1m"}, "lease"),
+        ({"allowed_sources": "10.0.0.0/8"}, "allowed_sources"),
+        ({"allowed_sources": ["10.1.*"]}, "10.1.0.0/16"),
+    ],
+)
+def test_a_wrong_setting_is_named(given, words):
+    with pytest.raises(Error, match=words) as raised:
+        Settings(given)
+    assert "never-shown" not in str(raised.value)
+
+
+def test_a_fixed_port_is_the_first_of_one_for_each_rank_and_replica():
+    settings = Settings({"listen": "127.0.0.1:5600", "advertise": "[::1]:7600"}).for_agent(11)
+    assert (settings["listen"], settings["advertise"]) == ("127.0.0.1:5611", "[::1]:7611")
+
+
+def test_a_models_name_follows_its_weights_and_not_its_folder():
+    def name(weights):
+        folder = folder_of(MODEL)
+        with open(f"{folder}/model.safetensors", "wb") as file:
+            header = json.dumps({}).encode()
+            file.write(len(header).to_bytes(8, "little") + header + weights)
+        return _identity.model_name(ModelConfig(folder, skip_tokenizer_init=True), LoadConfig())
+
+    assert name(b"a" * 99999) == name(b"a" * 99999) != name(b"a" * 50000 + b"b" * 49999)
+
+
+def test_sleep_mode_is_refused_where_vllm_would_not_say_when_it_sleeps(start, monkeypatch):
+    config = start(MODEL, "kv_both").config
+    config.model_config.enable_sleep_mode = True
+    monkeypatch.delattr(KVConnectorBase_V1, "unregister_kv_caches", raising=False)
+    with pytest.raises(Error, match="--enable-sleep-mode"):
+        KvferryConnector(config, None, None)
+
+
+def test_an_old_vllm_is_refused_at_import(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.30.1")
+    with pytest.raises(ImportError, match=r"needs vLLM 0\.31 or later.*0\.30\.1 is installed"):
+        _version.require_vllm()

@@ -1,0 +1,217 @@
+"""Real servers with a real model give the tokens that one undivided vLLM gives."""
+
+import contextlib
+import json
+import random
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import servers
+from servers import greedy, wait_for
+
+SECRET = "a-secret-that-no-log-may-hold"
+FOR_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
+# A chunk is 64 tokens. The prompts start alike, so each has a prefix hit unless it is salted.
+_TEXT = random.Random(0).choices(range(300, 9000), k=200)
+PROMPTS = {length: _TEXT[:length] for length in (1, 2, 16, 17, 65, 100, 200)}
+
+
+@contextlib.contextmanager
+def launcher(folder):
+    started = []
+
+    def launch(kind, *arguments, **options):
+        started.append(kind(folder, *arguments, **options))
+        return started[-1]
+
+    try:
+        yield launch
+    finally:
+        for server in started:
+            server.kill()
+
+
+@pytest.fixture
+def launch(tmp_path):
+    with launcher(tmp_path) as launch:
+        yield launch
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    with launcher(tmp_path_factory.mktemp("undivided")) as launch:
+        undivided = launch(servers.vllm).ready()
+        tokens = {length: undivided.tokens(prompt) for length, prompt in PROMPTS.items()}
+    assert len({tuple(own) for own in tokens.values()}) == len(PROMPTS)
+    return tokens
+
+
+def salt():
+    return {"cache_salt": secrets.token_hex(8)}
+
+
+def gives_the_same_tokens(router, prefill, decodes, expected):
+    # The proxy may call a decode twice for these: one has no ticket, and the other may follow a restart.
+    assert [router.tokens(PROMPTS[length], **salt()) for length in (1, 2)] == [expected[1], expected[2]]
+    wait_for(lambda: all(decode.is_empty() for decode in decodes))
+    before, lengths = sum(decode.computed() for decode in decodes), list(PROMPTS)[1:]
+    for options in (salt, dict):
+        assert [router.tokens(PROMPTS[length], **options()) for length in lengths] == [expected[n] for n in lengths]
+    # A decode computes only each prompt's last token.
+    wait_for(lambda: sum(decode.computed() for decode in decodes) - before == 2 * len(lengths), 10)
+    for decode in decodes:
+        assert decode.metric("vllm:kvferry_bytes_total", side="load") > 0
+    wait_for(lambda: all(engine.is_empty() for engine in (prefill, *decodes)))
+
+
+class TestOnePrefillAndOneDecode:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def trio(cls, tmp_path_factory, expected):
+        folder = tmp_path_factory.mktemp("trio")
+        (folder / "secret").write_text(SECRET + "\r\n")
+        with launcher(folder) as launch:
+            local = {"listen": "127.0.0.1:0"}
+            prefill = launch(servers.vllm, "kv_producer", env={"KVFERRY_SECRET": SECRET}, **local)
+            decode = launch(
+                servers.vllm,
+                *("kv_consumer", "--block-size", 48),
+                env={"VLLM_KV_CACHE_LAYOUT": "BLHNC"},
+                policy="recompute",
+                secret_file=str(folder / "secret"),
+                **local,
+            )
+            yield prefill.ready(), decode.ready(), launch(servers.proxy, [prefill], [decode]).ready()
+
+    def test_the_tokens_are_the_same(self, trio, expected):
+        prefill, decode, proxy = trio
+        gives_the_same_tokens(proxy, prefill, [decode], expected)
+
+    def test_vllm_router_serves_them(self, trio, expected, launch):
+        prefill, decode, _ = trio
+        router, before = launch(servers.vllm_router, prefill, decode).ready(), decode.computed()
+        assert router.tokens(PROMPTS[100], **salt()) == expected[100]
+        wait_for(lambda: decode.computed() - before == 1 and prefill.is_empty(), 10)
+
+    def test_several_choices_leave_no_blocks_behind(self, trio, expected):
+        prefill, decode, _ = trio
+        options = {"n": 3, "temperature": 0.01} | salt()
+        reply = prefill.complete(PROMPTS[100], max_tokens=1, kv_transfer_params=FOR_PREFILL, **options)
+        loaded = decode.metric("vllm:kvferry_transfers_total", ending="received")
+        reply = decode.complete(PROMPTS[100], kv_transfer_params=reply["kv_transfer_params"], **options)
+        assert [choice["token_ids"] for choice in reply["choices"]] == [expected[100]] * 3
+        wait_for(lambda: decode.metric("vllm:kvferry_transfers_total", ending="received") == loaded + 1, 10)
+        wait_for(prefill.is_empty)
+
+    def test_a_request_that_the_decode_rejects_releases_the_prefill(self, trio):
+        prefill, decode, proxy = trio
+        assert proxy.post(greedy(PROMPTS[17]) | {"max_tokens": 5000} | salt())[0] == 400
+        wait_for(lambda: prefill.is_empty() and decode.is_empty())
+
+    def test_a_chat_is_streamed(self, trio):
+        _, decode, proxy = trio
+        chat = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+        before = decode.computed()
+        status, text = proxy.post(chat | {"stream": True, "max_tokens": 10}, "/v1/chat/completions")
+        assert (status, text.endswith("data: [DONE]\n\n"), "Paris" in text) == (200, True, True)
+        wait_for(lambda: decode.computed() - before == 1, 10)
+
+    def test_the_logs_say_how_bytes_move_and_hold_no_secret(self, trio):
+        prefill, decode, proxy = trio
+        proxy.tokens(PROMPTS[17], **salt())
+        for engine in (prefill, decode):
+            wait_for(lambda: "linked to" in engine.log.read_text(), 10)  # noqa: B023
+            assert "transport auto, mode auto, path auto" in engine.log.read_text()
+            assert SECRET not in engine.log.read_text() + engine.get("/metrics")
+
+    @pytest.mark.slow
+    def test_both_pools_are_empty_after_200_mixed_requests(self, trio, expected):
+        prefill, decode, proxy = trio
+
+        def client(seed):
+            luck = random.Random(seed)
+            length = luck.choice(list(PROMPTS))
+            options = salt() if luck.random() < 0.3 else {}
+            if luck.random() < 0.6:
+                assert proxy.tokens(PROMPTS[length], **options) == expected[length]
+                return "served"
+            with contextlib.suppress(TimeoutError):
+                proxy.post(greedy(PROMPTS[length]) | options | {"max_tokens": 500}, timeout=luck.uniform(0.01, 2))
+            return "aborted"
+
+        with ThreadPoolExecutor(6) as clients:
+            assert set(clients.map(client, range(200))) == {"served", "aborted"}
+        # An abort between the prefill's end and its answer loses the ticket, and then only the lease frees the blocks.
+        wait_for(lambda: prefill.is_empty() and decode.is_empty(), 90)
+        for engine in (prefill, decode):
+            print(
+                *(line for line in engine.get("/metrics").splitlines() if "kvferry_transfers_total{" in line), sep="\n"
+            )
+
+    @pytest.mark.slow
+    def test_each_survives_the_other_being_killed(self, trio, expected):
+        prefill, decode, proxy = trio
+
+        def ticket(**options):
+            reply = prefill.complete(PROMPTS[100], max_tokens=1, kv_transfer_params=FOR_PREFILL, **options)
+            return reply["kv_transfer_params"]
+
+        def begin_to_load(clients):
+            """The decode waits for an offer that the prefill has yet to make."""
+            options = salt()
+            decode.tokens(PROMPTS[100], kv_transfer_params=(used := ticket(**options)), **options)
+            offer, options = {"kvferry_offer": secrets.token_hex(16)}, salt()
+            loading = clients.submit(decode.tokens, PROMPTS[200], kv_transfer_params=used | offer, **options)
+            wait_for(lambda: decode.metric("vllm:kvferry_blocks_held", side="load") > 0)
+            return loading, greedy(PROMPTS[200]) | options | {
+                "kv_transfer_params": FOR_PREFILL | offer,
+                "max_tokens": 1,
+            }
+
+        with ThreadPoolExecutor() as clients:
+            loading, _ = begin_to_load(clients)
+            prefill.kill()
+            assert loading.result() == expected[200]
+            assert decode.metric("vllm:kvferry_failures_total", cause="peer_lost") == 1
+            prefill.start()
+            gives_the_same_tokens(proxy, prefill.ready(), [decode], expected)
+
+            loading, request = begin_to_load(clients)
+            prefilling = clients.submit(prefill.post, request)
+            wait_for(lambda: prefill.metric("vllm:kvferry_blocks_held", side="offer") > 0)
+            decode.kill()
+            assert isinstance(loading.exception(), OSError)
+            assert json.loads(prefilling.result()[1])["choices"]
+            wait_for(prefill.is_empty)
+            decode.start()
+            gives_the_same_tokens(proxy, prefill, [decode.ready()], expected)
+
+
+@pytest.mark.slow
+def test_one_prefill_feeds_three_decodes(launch, expected):
+    prefill = launch(servers.vllm, "kv_producer", env={"VLLM_KV_CACHE_LAYOUT": "LBNHC"})
+    decodes = [
+        launch(servers.vllm, "kv_consumer", "--block-size", size, env={"VLLM_KV_CACHE_LAYOUT": layout}, **settings)
+        for size, layout, settings in [
+            (16, "LHBNC", {"transport": "tcp"}),
+            (32, "BHLNC", {"transport": "tcp", "mode": "write"}),
+            (64, "BLNHC", {}),
+        ]
+    ]
+    proxy = launch(servers.proxy, [prefill.ready()], [decode.ready() for decode in decodes]).ready()
+    gives_the_same_tokens(proxy, prefill, decodes, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [("-tp=3", "-tp=1"), ("-tp=1", "-tp=3"), ("-pp=2", "-tp=1")],
+    ids=["tp3-tp1", "tp1-tp3", "pp2-tp1"],
+)
+def test_the_sides_are_sharded_differently(launch, expected, ours, theirs):
+    prefill = launch(servers.vllm, "kv_producer", ours, "--block-size", 32, env={"VLLM_KV_CACHE_LAYOUT": "LBHNC"})
+    decode = launch(servers.vllm, "kv_consumer", theirs, env={"VLLM_KV_CACHE_LAYOUT": "BLNHC"})
+    proxy = launch(servers.proxy, [prefill.ready()], [decode.ready()], "--no-streaming").ready()
+    gives_the_same_tokens(proxy, prefill, [decode], expected)
