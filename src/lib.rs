@@ -29,6 +29,7 @@
 //! ```
 
 mod agent;
+mod clock;
 mod copy;
 #[cfg(feature = "cli")]
 #[doc(hidden)]

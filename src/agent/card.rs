@@ -43,7 +43,7 @@ impl Card {
 }
 
 /// One engine's ranks.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Deployment {
     pub id: DeploymentId,
     pub cards: Vec<Card>,

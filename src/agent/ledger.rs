@@ -105,7 +105,7 @@ impl Ledger {
     }
 
     fn record(&self, ticket: &Ticket, Outcome { result, moved, via, began }: Outcome) {
-        let now = Instant::now();
+        let now = crate::clock::now();
         let (transport, mode) = via.as_ref().map_or(self.configured, |via| (via.transport, via.mode));
         let report = Report {
             bytes: moved.paths.values().fold(0, |sum, &bytes| bytes.saturating_add(sum)),

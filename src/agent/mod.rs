@@ -6,9 +6,12 @@ mod config;
 mod destination;
 mod driver;
 mod ledger;
+mod progress;
 mod published;
 mod request;
 mod setup;
+#[cfg(test)]
+mod simulation;
 pub(crate) mod start;
 mod stats;
 
@@ -23,7 +26,7 @@ use crate::protocol::{Key, LONGEST, Order, Terms, Wish};
 use crate::topology::Topology;
 use crate::transport::Host;
 use crate::transport::rdma::Fabric;
-use crate::{Buffer, Event, Layout, Result};
+use crate::{Buffer, Event, Layout, Result, clock};
 use card::{Card, Membership, Source};
 use destination::Overlays;
 use driver::{Command, Fence, Inbox, Input};
@@ -35,7 +38,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// One rank's end of every transfer. Any thread may call it. Dropping it closes it.
 ///
@@ -81,7 +84,7 @@ impl Agent {
         let (ledger, joined) =
             (Arc::new(Ledger::new(config.transport, config.mode).map_err(failed)?), Arc::<Joined>::default());
         let setup = Setup::new(config, secrets, local, host, joined.clone());
-        let (inbox, progress) = driver::spawn(listener, setup, ledger.clone()).map_err(failed)?;
+        let (inbox, progress) = progress::spawn(listener, setup, ledger.clone()).map_err(failed)?;
         tracing::info!("listening as {address}");
         Ok(Self {
             layout,
@@ -181,7 +184,7 @@ impl Agent {
     /// Acknowledges the offer `request` at `source` for this rank, even before it is made. There is no event.
     pub fn release(&self, request: &str, source: &str) -> Result<()> {
         let (offer, source) = self.remote_offer(request, source)?;
-        self.inbox.send(Input::Command(Command::Release { source, offer, called: Instant::now() }));
+        self.inbox.send(Input::Command(Command::Release { source, offer, called: clock::now() }));
         Ok(())
     }
 
@@ -231,7 +234,7 @@ impl Agent {
     fn ticket(&self, request: &str, sending: bool) -> Result<Ticket> {
         self.check_ready()?;
         let key = self.keys.fetch_add(1, Ordering::Relaxed);
-        Ok(Ticket { key, id: check::id(request)?, sending, gate: Gate::default(), started: Instant::now() })
+        Ok(Ticket { key, id: check::id(request)?, sending, gate: Gate::default(), started: clock::now() })
     }
 
     fn remote_offer(&self, request: &str, source: &str) -> Result<(Arc<str>, Arc<str>)> {

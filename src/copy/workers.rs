@@ -63,6 +63,20 @@ impl Workers {
     }
 }
 
+/// With no threads, a simulation does the work itself.
+#[cfg(test)]
+impl Workers {
+    pub fn waiting(&self) -> usize {
+        self.shared.queue.lock().jobs.len()
+    }
+
+    /// Does a grain of one of the jobs that wait.
+    pub fn work_on(&self, job: usize) {
+        self.shared.queue.lock().jobs.swap(0, job);
+        self.shared.serve_once();
+    }
+}
+
 impl Drop for Workers {
     fn drop(&mut self) {
         self.shared.queue.lock().stopped = true;
@@ -72,11 +86,15 @@ impl Drop for Workers {
 
 impl Shared {
     fn serve(&self) {
-        while let Some((job, grain)) = self.next_grain() {
-            if !job.completion.has_failed() {
-                job.completion.add((job.work)(grain));
-            }
+        while self.serve_once() {}
+    }
+
+    fn serve_once(&self) -> bool {
+        let Some((job, grain)) = self.next_grain() else { return false };
+        if !job.completion.has_failed() {
+            job.completion.add((job.work)(grain));
         }
+        true
     }
 
     fn next_grain(&self) -> Option<(Arc<Job>, Range<u64>)> {

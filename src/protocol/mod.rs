@@ -14,6 +14,8 @@ mod tombstones;
 
 pub(crate) use action::{Action, Key, Load, MoveId, Outcome};
 pub use event::{Ending, Event, Report};
+#[cfg(test)]
+pub(crate) use message::ToSender;
 pub(crate) use message::{Message, Snapshot, Wish};
 pub(crate) use pairing::{DeploymentId, End, LinkId, Pairing, Part, Way};
 pub(crate) use receiver::{Order, Receiver, Session};

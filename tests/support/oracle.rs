@@ -261,7 +261,7 @@ impl Allocator {
     }
 
     pub fn give_back(&mut self, tables: Tables) {
-        self.0.iter_mut().zip(tables).for_each(|(free, table)| drop(free.splice(..0, table)));
+        self.0.iter_mut().zip(tables).for_each(|(free, table)| free.extend(table));
     }
 }
 

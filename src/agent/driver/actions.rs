@@ -1,6 +1,6 @@
 //! Carries out what the state machines ask for, and tells them how it went.
 
-use super::{Driver, Input};
+use super::{Driver, Errand, Input};
 use crate::copy::Done;
 use crate::error::error;
 use crate::memory::{Extent, Gate};
@@ -17,15 +17,9 @@ impl Driver {
 
     fn carry_out(&mut self, action: Action) {
         match action {
-            Action::Discover(source) => {
-                let name = source.clone();
-                self.aside(move |setup| setup.discover(&name), |found| Input::Discovered(source, found));
-            }
+            Action::Discover(source) => self.errands.push(Errand::Discover(source)),
             Action::Send(link, message) => self.links.send(link, &message),
-            Action::Close(link, why) => {
-                self.links.remove(link, &why);
-                self.count_links();
-            }
+            Action::Close(link, why) => drop(self.close(link, why)),
             Action::Serve { link, lane, part, from } => {
                 self.post(MoveId::Serve { link, lane }, link, from, |conduit, from, done| {
                     conduit.serve(lane, part, from, done)
@@ -48,7 +42,7 @@ impl Driver {
             Action::Zero(to) => {
                 let done = self.done(MoveId::Zero { key: to.key });
                 match self.extent(to) {
-                    Ok(to) => self.setup.local.copier.copy(None, to, done),
+                    Ok(to) => self.copier.copy(None, to, done),
                     Err(error) => done(Err(error)),
                 }
             }
@@ -73,7 +67,7 @@ impl Driver {
 
     fn extent(&self, Load { key, view, bytes }: Load) -> Result<Extent> {
         let request = self.requests.get(&key).ok_or_else(|| error!(Protocol, "a move outlived its request"))?;
-        Extent::new(self.setup.local.pool.clone(), view, bytes, Gate::clone(&request.ticket.gate))
+        Extent::new(self.pool.clone(), view, bytes, Gate::clone(&request.ticket.gate))
     }
 
     fn done(&self, id: MoveId) -> Done {

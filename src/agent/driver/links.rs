@@ -1,16 +1,12 @@
-//! The sockets of the links that are up: reading, writing, heartbeats and silence.
+//! The links that are up: reading, writing, heartbeats and silence.
 
 use crate::agent::setup::Established;
 use crate::error::error;
-use crate::plan::Path;
 use crate::protocol::{LinkId, Message, Pairing};
 use crate::transport::Conduit;
-use crate::transport::control::{Control, broken};
 use crate::{Error, Result};
-use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
+use mio::{Registry, Token};
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -42,11 +38,9 @@ impl Links {
         Self { registry, timeout, links, next_id: first_id, unread, unwritten, next_check: None }
     }
 
-    pub fn add(&mut self, established: Established, now: Instant) -> Result<(LinkId, Arc<Pairing>)> {
-        let (id, socket, pairing) = (self.next_id, established.control.socket(), established.pairing.clone());
-        socket.set_nonblocking(true).map_err(broken)?;
-        let both = Interest::READABLE | Interest::WRITABLE;
-        self.registry.register(&mut SourceFd(&socket.as_raw_fd()), Token(id), both).map_err(broken)?;
+    pub fn add(&mut self, mut established: Established, now: Instant) -> Result<(LinkId, Arc<Pairing>)> {
+        let (id, pairing) = (self.next_id, established.pairing.clone());
+        established.control.watch(&self.registry, Token(id))?;
         self.links.insert(id, Link { established, heard: now, beat: now });
         // Set-up may have read past its own last message.
         self.unread.insert(id);
@@ -54,37 +48,16 @@ impl Links {
         Ok((id, pairing))
     }
 
-    /// Tells the peer why, if it still listens.
-    pub fn remove(&mut self, id: LinkId, why: &Error) -> Option<Arc<Pairing>> {
-        let (link, why) = (self.take(id)?, why.clone());
-        let pairing = link.pairing.clone();
-        if link.conduit.is_some() {
-            // Unmapping a pool takes time, and a GPU's driver may first wait for the engine's kernels.
-            let _ = std::thread::Builder::new().name("kvferry-unlink".into()).spawn(move || hang_up(link, &why));
-        } else {
-            hang_up(link, &why);
-        }
-        Some(pairing)
-    }
-
-    fn take(&mut self, id: LinkId) -> Option<Established> {
-        let link = self.links.remove(&id)?.established;
-        let _ = self.registry.deregister(&mut SourceFd(&link.control.socket().as_raw_fd()));
+    pub fn remove(&mut self, id: LinkId) -> Option<Established> {
+        let mut link = self.links.remove(&id)?.established;
+        link.control.unwatch(&self.registry);
         self.unread.remove(&id);
         self.unwritten.remove(&id);
         Some(link)
     }
 
-    /// Waits up to `patience` for the receivers that have mapped the pool to let go of it.
-    pub fn remove_all(&mut self, why: &Error, patience: Duration) {
-        let (ids, deadline): (Vec<_>, _) = (self.links.keys().copied().collect(), Instant::now() + patience);
-        let ended: Vec<_> = ids.into_iter().filter_map(|id| self.take(id)).map(|link| hang_up(link, why)).collect();
-        for (pairing, mut control) in ended {
-            let mapped = pairing.sending() && pairing.parts.iter().any(|part| part.way.path == Path::Mapped);
-            while mapped && Instant::now() < deadline && control.fill().is_ok() {
-                std::thread::sleep(Duration::from_millis(1));
-            }
-        }
+    pub fn remove_all(&mut self) -> Vec<Established> {
+        self.links.keys().copied().collect::<Vec<_>>().into_iter().filter_map(|id| self.remove(id)).collect()
     }
 
     pub fn pairings(&self) -> impl Iterator<Item = &Pairing> {
@@ -132,7 +105,7 @@ impl Links {
 
     pub fn send(&mut self, id: LinkId, message: &Message) {
         if let Some(link) = self.links.get_mut(&id) {
-            link.established.control.push(Ok(message));
+            link.established.control.push(message);
             self.unwritten.insert(id);
         }
     }
@@ -169,7 +142,7 @@ impl Links {
             // Beats that are nearly due go too, so that all links share one wake-up.
             if link.beat <= now + interval / 2 {
                 link.beat = now + interval;
-                link.established.control.push(Ok(&Message::Heartbeat));
+                link.established.control.push(&Message::Heartbeat);
                 self.unwritten.insert(id);
             }
         }
@@ -180,13 +153,4 @@ impl Links {
     pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
         if self.unread.is_empty() { self.next_check } else { Some(now) }
     }
-}
-
-/// The link's mappings are dropped before its peer sees the end.
-fn hang_up(Established { mut control, pairing, conduit, .. }: Established, why: &Error) -> (Arc<Pairing>, Control) {
-    drop(conduit);
-    control.refuse(why);
-    // A forked child may hold a copy of the descriptor, and the peer must see the end all the same.
-    let _ = control.socket().shutdown(std::net::Shutdown::Write);
-    (pairing, control)
 }

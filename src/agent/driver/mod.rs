@@ -1,118 +1,105 @@
-//! The progress thread. It owns the state machines and the links, never blocks on a peer, and copies nothing.
+//! What the progress thread does in a turn. It owns the state machines and the links, never blocks, and copies nothing.
 
 mod actions;
 mod inbox;
 mod links;
 mod requests;
+mod wire;
 
 pub(super) use inbox::{Command, Fence, Inbox, Input};
+pub(super) use wire::Wire;
 
 use super::LinkStats;
-use super::ledger::{Ledger, closed};
-use super::setup::{Connected, Established, Setup};
+use super::card::Deployment;
+use super::ledger::Ledger;
+use super::setup::{Connected, Established};
+use crate::copy::Copier;
 use crate::error::error;
+use crate::memory::Pool;
 use crate::protocol::{Key, LinkId, Message, Pairing, Receiver, Sender, Session};
-use crate::{Code, Error, Result};
+use crate::transport::Local;
+use crate::{Code, Error, Result, clock};
 use links::Links;
-use mio::{Events, Interest, Poll, Token};
+use mio::{Registry, Token};
 use requests::Request;
 use std::collections::BTreeMap;
-use std::io::{self, ErrorKind};
-use std::net::TcpListener;
-use std::os::fd::AsRawFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-const WAKER: Token = Token(0);
-const LISTENER: Token = Token(1);
+/// Lower tokens are the thread's own, and higher ones are links.
+const WAKER: Token = Token(1);
 /// How long `close` waits for its last ACKs to leave, and then for peers to unmap its GPU pool.
-const LINGER: Duration = Duration::from_secs(1);
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+pub(super) const LINGER: Duration = Duration::from_secs(1);
 
-struct Driver {
-    poll: Poll,
-    listener: TcpListener,
-    /// When to try again, after the process ran out of descriptors.
-    accept_again: Option<Instant>,
+/// Work that may block, and so is done elsewhere.
+pub(super) enum Errand {
+    /// Answered by [`Input::Discovered`].
+    Discover(Arc<str>),
+    /// Answered by [`Input::Connected`].
+    Connect(Deployment),
+    HangUp(Box<Established>, Error),
+}
+
+pub(super) struct Driver {
     inputs: crossbeam_channel::Receiver<Input>,
-    inbox: Inbox,
-    setup: Arc<Setup>,
-    ledger: Arc<Ledger>,
+    pub inbox: Inbox,
+    pub ledger: Arc<Ledger>,
+    pool: Arc<Pool>,
+    copier: Arc<Copier>,
     links: Links,
     requests: BTreeMap<Key, Request>,
     sender: Sender,
     receiver: Receiver,
+    errands: Vec<Errand>,
     /// Once `close` is called, when to stop at the latest.
     closing: Option<Instant>,
 }
 
-pub(super) fn spawn(listener: TcpListener, setup: Setup, ledger: Arc<Ledger>) -> io::Result<(Inbox, JoinHandle<()>)> {
-    let (poll, (queue, inputs)) = (Poll::new()?, crossbeam_channel::unbounded());
-    listener.set_nonblocking(true)?;
-    poll.registry().register(&mut mio::unix::SourceFd(&listener.as_raw_fd()), LISTENER, Interest::READABLE)?;
-    let inbox = Inbox { queue, waker: Arc::new(mio::Waker::new(poll.registry(), WAKER)?) };
-    let mut driver = Driver {
-        links: Links::new(poll.registry().try_clone()?, setup.config.peer_timeout, LISTENER.0 + 1),
-        poll,
-        listener,
-        accept_again: None,
-        inputs,
-        inbox: inbox.clone(),
-        setup: Arc::new(setup),
-        ledger,
-        requests: BTreeMap::new(),
-        sender: Sender::default(),
-        receiver: Receiver::default(),
-        closing: None,
-    };
-    let thread = std::thread::Builder::new().name("kvferry".into()).spawn(move || {
-        let why = unless_panic(|| driver.run()).err().unwrap_or_else(closed);
-        driver.finish(&why);
-    });
-    Ok((inbox, thread?))
-}
-
-/// Even a bug of ours must end each request.
-fn unless_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(error!(System, "kvferry hit a bug, please report it: {}", text.unwrap_or("a panic")))
-    })
-}
-
 impl Driver {
-    fn run(&mut self) -> Result<()> {
-        let mut events = Events::with_capacity(256);
-        loop {
-            let now = Instant::now();
-            let settled = || self.requests.is_empty() && self.links.is_flushed() && !self.receiver.is_connecting();
-            if self.closing.is_some_and(|by| by <= now || settled()) {
-                return Ok(());
-            }
-            let timers = [self.sender.next_deadline(), self.receiver.next_deadline(), self.links.next_deadline(now)];
-            let deadline = timers.into_iter().chain([self.closing, self.accept_again]).flatten().min();
-            match self.poll.poll(&mut events, deadline.map(|at| at.saturating_duration_since(now))) {
-                // After a stop and a continue, what peers sent meanwhile must be read before their silence is judged.
-                Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
-                Err(cause) => return Err(error!(System, "cannot wait for sockets: {cause}")),
-                Ok(()) => self.turn(&events, Instant::now()),
-            }
-        }
+    /// Inputs and links wake whoever waits on `registry`.
+    pub fn new(registry: &Registry, local: &Local, timeout: Duration, ledger: Arc<Ledger>) -> std::io::Result<Self> {
+        let (queue, inputs) = crossbeam_channel::unbounded();
+        Ok(Self {
+            inputs,
+            inbox: Inbox { queue, waker: Arc::new(mio::Waker::new(registry, WAKER)?) },
+            ledger,
+            pool: local.pool.clone(),
+            copier: local.copier.clone(),
+            links: Links::new(registry.try_clone()?, timeout, WAKER.0 + 1),
+            requests: BTreeMap::new(),
+            sender: Sender::default(),
+            receiver: Receiver::default(),
+            errands: Vec::new(),
+            closing: None,
+        })
     }
 
-    fn turn(&mut self, events: &Events, now: Instant) {
-        for event in events {
-            match event.token() {
-                WAKER => {}
-                LISTENER => self.accept_again = Some(now),
-                Token(link) => self.links.on_readable(link),
-            }
-        }
-        if self.accept_again.take_if(|at| *at <= now).is_some() {
-            self.accept(now);
-        }
+    /// Whether it needs no more turns.
+    pub fn has_closed(&self, now: Instant) -> bool {
+        let settled = || self.requests.is_empty() && self.links.is_flushed() && !self.receiver.is_connecting();
+        self.closing.is_some_and(|by| by <= now || settled())
+    }
+
+    /// When it needs a turn, if nothing wakes it before.
+    pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
+        let timers = [self.sender.next_deadline(), self.receiver.next_deadline(), self.links.next_deadline(now)];
+        timers.into_iter().chain([self.closing, (!self.inputs.is_empty()).then_some(now)]).flatten().min()
+    }
+
+    /// Whether it keeps nothing about any request.
+    #[cfg(test)]
+    pub fn is_idle(&self) -> bool {
+        self.requests.is_empty() && self.sender.is_idle() && self.receiver.is_idle()
+    }
+
+    pub fn take_links(&mut self) -> Vec<Established> {
+        let links = self.links.remove_all();
+        self.count_links();
+        links
+    }
+
+    pub fn turn(&mut self, woken: impl Iterator<Item = Token>, now: Instant) -> Vec<Errand> {
+        woken.for_each(|Token(link)| self.links.on_readable(link));
         // Messages are read first and handled last. So a `cancel` that returned before a peer's last read is handled
         // before that peer's request for confirmation, and an offer before any receive that was started after it.
         let messages = self.links.read(now);
@@ -123,7 +110,7 @@ impl Driver {
             }
         }
         // No earlier than any of them was sent, which the age of a release relies on.
-        let read = Instant::now();
+        let read = clock::now();
         for (link, message) in messages {
             if let Err(error) = message.and_then(|message| self.on_message(link, message, read)) {
                 self.lose(link, &error, now);
@@ -138,7 +125,7 @@ impl Driver {
             self.act();
             lost = self.links.flush();
             if lost.is_empty() {
-                break;
+                return std::mem::take(&mut self.errands);
             }
         }
     }
@@ -172,42 +159,12 @@ impl Driver {
                 if self.receiver.on_discovered(&source, id, now)
                     && let Ok(deployment) = found
                 {
-                    let id = deployment.id;
-                    self.aside(move |setup| setup.connect(&deployment), move |links| Input::Connected(id, links));
+                    self.errands.push(Errand::Connect(deployment));
                 }
             }
             Input::Connected(deployment, connected) => {
                 let session = connected.and_then(|connected| self.add_all(connected, now));
                 self.receiver.on_connected(deployment, session.map_err(|error| log_unreachable(&error)), now);
-            }
-        }
-    }
-
-    /// Runs `work` on a thread of its own, and takes its result as an input.
-    fn aside<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&Setup) -> Result<T> + Send + 'static,
-        report: impl FnOnce(Result<T>) -> Input + Clone + Send + 'static,
-    ) {
-        let (setup, inbox, report_failure) = (self.setup.clone(), self.inbox.clone(), report.clone());
-        let run = move || inbox.send(report(unless_panic(|| work(&setup))));
-        if let Err(cause) = std::thread::Builder::new().name("kvferry-connect".into()).spawn(run) {
-            self.inbox.send(report_failure(Err(error!(System, "cannot start a thread to connect: {cause}"))));
-        }
-    }
-
-    fn accept(&mut self, now: Instant) {
-        loop {
-            match self.listener.accept() {
-                Ok((socket, caller)) => {
-                    let accept = move |setup: &Setup| setup.accept(socket).map_err(|error| error.within(caller));
-                    self.aside(accept, |link| Input::Accepted(link.map(|link| link.map(Box::new))));
-                }
-                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return,
-                Err(cause) => {
-                    tracing::warn!("cannot accept a connection: {cause}");
-                    return self.accept_again = Some(now + ACCEPT_RETRY);
-                }
             }
         }
     }
@@ -241,8 +198,7 @@ impl Driver {
     }
 
     fn lose(&mut self, link: LinkId, cause: &Error, now: Instant) {
-        let Some(pairing) = self.links.remove(link, &error!(PeerLost, "it dropped the link, saying of us: {cause}"))
-        else {
+        let Some(pairing) = self.close(link, error!(PeerLost, "it dropped the link, saying of us: {cause}")) else {
             return;
         };
         if cause.code() == Code::Closed {
@@ -253,22 +209,19 @@ impl Driver {
         }
         self.sender.on_link_lost(link, cause, now);
         self.receiver.on_link_lost(link, cause, now);
+    }
+
+    fn close(&mut self, link: LinkId, why: Error) -> Option<Arc<Pairing>> {
+        let link = self.links.remove(link)?;
+        let pairing = link.pairing.clone();
+        self.errands.push(Errand::HangUp(Box::new(link), why));
         self.count_links();
+        Some(pairing)
     }
 
     fn count_links(&self) {
         let links = self.links.pairings().map(LinkStats::new).collect();
         self.ledger.book().stats.links = links;
-    }
-
-    fn finish(mut self, why: &Error) {
-        // Unlike closing, this frees the port even if a forked child has a copy of the descriptor.
-        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
-        self.setup.sockets.cut_all();
-        // CUDA wants exported memory to outlive its importers' mappings. Host memory that is mapped needs no such care.
-        self.links.remove_all(why, if self.setup.local.copier.device.is_some() { LINGER } else { Duration::ZERO });
-        self.count_links();
-        self.ledger.shut(why);
     }
 }
 

@@ -36,6 +36,7 @@ impl Setup {
             let (pairing, conduit) = self.welcome(control, &own, &hello, &slot)?;
             Ok(Some((Arc::new(pairing), conduit, hello.timeout, Some(slot))))
         })?;
+        let control = Box::new(control);
         Ok(linked.map(|(pairing, conduit, patience, _plan)| Established { control, pairing, conduit, patience, _plan }))
     }
 

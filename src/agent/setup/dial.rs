@@ -108,7 +108,7 @@ impl Setup {
             };
             Ok((Arc::new(pairing), conduit, patience))
         })?;
-        Ok(Established { control, pairing, conduit, patience, _plan: None })
+        Ok(Established { control: Box::new(control), pairing, conduit, patience, _plan: None })
     }
 
     fn call<T>(&self, address: &Address, steps: impl FnOnce(&mut Control) -> Result<T>) -> Result<(Control, T)> {

@@ -4,19 +4,20 @@
 mod accept;
 mod dial;
 mod sockets;
-mod ways;
+pub(super) mod ways;
 
 pub(super) use dial::Connected;
 
 use super::Config;
 use super::card::{Incarnation, Membership};
-use crate::Result;
+use super::driver::Wire;
 use crate::error::ensure;
 use crate::memory::Space;
 use crate::plan::{Mode, Path};
 use crate::protocol::{DeploymentId, LANES, Pairing};
 use crate::transport::control::{Control, Secrets};
 use crate::transport::{Conduit, Host, Local};
+use crate::{Error, Result};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 use sockets::Sockets;
@@ -57,13 +58,23 @@ struct Welcome {
 
 /// A link that is ready for the progress thread.
 pub(super) struct Established {
-    pub control: Control,
+    pub control: Box<dyn Wire>,
     pub pairing: Arc<Pairing>,
     pub conduit: Option<Conduit>,
     /// How long the peer lets us be silent.
     pub patience: Duration,
     /// On a sender, keeps the plan for the deployment's other ranks.
     pub _plan: Option<Arc<PlanSlot>>,
+}
+
+impl Established {
+    /// The link's mappings are dropped before its peer sees the end.
+    pub fn hang_up(self, why: &Error) -> (Arc<Pairing>, Box<dyn Wire>) {
+        let Self { mut control, pairing, conduit, .. } = self;
+        drop(conduit);
+        control.hang_up(why);
+        (pairing, control)
+    }
 }
 
 /// Locked while its plan is being made.
@@ -119,7 +130,7 @@ impl Joined {
     }
 
     /// Ranks join at slightly different times, and a peer may call in between.
-    fn wait(&self, timeout: Duration) -> Result<Arc<Membership>> {
+    pub fn wait(&self, timeout: Duration) -> Result<Arc<Membership>> {
         let mut membership = self.membership.lock();
         self.set.wait_while_for(&mut membership, |membership| membership.is_none(), timeout);
         membership.clone().ok_or_else(|| crate::error::error!(Unreachable, "its agent has not called `join`"))

@@ -9,7 +9,7 @@ use crate::transport::{Channel, Conduit, Handling, Local, Opened};
 use std::sync::Arc;
 
 /// The receiver's choice.
-pub(super) struct Choice {
+pub(in crate::agent) struct Choice {
     /// For each member of the route.
     pub ways: Vec<Way>,
     /// For each member that is read one-sidedly, the pool to read.
@@ -18,7 +18,7 @@ pub(super) struct Choice {
     pub why: String,
 }
 
-pub(super) fn choose(route: &Route, opened: &Opened, spaces: &[Space]) -> Result<Choice> {
+pub(in crate::agent) fn choose(route: &Route, opened: &Opened, spaces: &[Space]) -> Result<Choice> {
     let mut choice = Choice { ways: Vec::new(), pools: Vec::new(), why: opened.why.clone() };
     let Some(channel) = &opened.channel else { return Ok(choice) };
     let mut first_reasons = None;
@@ -67,7 +67,7 @@ fn choose_one(
 
 /// The parts of a route, which both ends number alike, and this end's means to move them.
 /// `spaces` has the sender's and the receiver's. A sender has no `pools`.
-pub(super) fn build(
+pub(in crate::agent) fn build(
     route: &Route,
     opened: &Opened,
     local: &Local,

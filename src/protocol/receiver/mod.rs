@@ -161,6 +161,12 @@ impl Receiver {
         self.peers.is_waiting()
     }
 
+    #[cfg(test)]
+    pub fn is_idle(&self) -> bool {
+        let waits = self.is_connecting() || self.next_deadline().is_some();
+        self.receives.is_empty() && self.retired.is_empty() && !waits
+    }
+
     fn pursue(&mut self, source: &Arc<str>, intent: Intent, now: Instant) {
         match self.peers.look_up(source, intent) {
             Lookup::Up(session, intent) => self.carry_out(&session, intent, now),

@@ -190,6 +190,13 @@ impl Sender {
         self.timers.next()
     }
 
+    #[cfg(test)]
+    pub fn is_idle(&self) -> bool {
+        self.entries.is_empty()
+            && self.next_deadline().is_none()
+            && self.links.values().all(|link| link.tickets.is_empty())
+    }
+
     fn claim(&mut self, id: &Arc<str>, by: &Arc<Pairing>, timeout: Duration, now: Instant) -> Result<&mut Entry> {
         if let Some(ending) = self.ended.get(id, now) {
             return Err(ended(id, &Ok(ending)));

@@ -52,17 +52,8 @@ pub(in crate::transport) fn open(
             notes.push(format!("the {side} stages its GPU memory through the host: {cause}"));
         }
     }
-    let channel = Rdma {
-        their_pool: remote_pool(peer.face.tensors.iter().map(|(range, _)| range.clone())),
-        theirs: peer.face,
-        trust: link.ask(|link, _| Ok(link.trust.clone()))?,
-        link,
-        role,
-        settings,
-        device: local.copier.device.clone(),
-        their_staging: OnceLock::new(),
-        expected: Mutex::default(),
-    };
+    let trust = link.ask(|link, _| Ok(link.trust.clone()))?;
+    let channel = Rdma::new(link, trust, role, settings, local.copier.device.clone(), peer.face);
     Ok((Arc::new(channel), mode, notes.join("; ")))
 }
 
@@ -83,7 +74,7 @@ fn remote_pool(ranges: impl Iterator<Item = Range<u64>>) -> Arc<Pool> {
     unsafe { Pool::new(ranges.map(region).collect(), Gate::default(), Vec::new()) }
 }
 
-struct Rdma {
+pub(super) struct Rdma {
     link: Handle,
     trust: Trust,
     role: Role,
@@ -97,6 +88,26 @@ struct Rdma {
 }
 
 impl Rdma {
+    pub fn new(
+        link: Handle,
+        trust: Trust,
+        role: Role,
+        settings: Settings,
+        device: Option<Arc<dyn Device>>,
+        theirs: Face,
+    ) -> Self {
+        let their_pool = remote_pool(theirs.tensors.iter().map(|(range, _)| range.clone()));
+        let (their_staging, expected) = Default::default();
+        Self { link, trust, role, settings, device, theirs, their_pool, their_staging, expected }
+    }
+
+    pub fn take_keys(&self, keys: Vec<Keys>) {
+        if let Some(key) = keys.iter().find_map(|keys| keys.staging.as_ref()) {
+            self.their_staging.get_or_init(|| remote_pool(std::iter::once(key.range.clone())));
+        }
+        self.link.run(move |link, _| link.set_keys(keys));
+    }
+
     /// Whether one side's pool memory of that kind can be given to the adapters as it is.
     fn reaches(&self, face: &Face, space: Space) -> Result<()> {
         ensure!(
@@ -130,7 +141,7 @@ impl Channel for Rdma {
         if self.role.verb == Verb::Write {
             return Ok(None);
         }
-        self.reaches(&self.link.fabric().face, into).map_err(|cause| cause.within("the receiver's pool"))?;
+        self.reaches(&self.link.fabric.face, into).map_err(|cause| cause.within("the receiver's pool"))?;
         Ok(Some(self.their_pool.clone()))
     }
 
@@ -140,12 +151,12 @@ impl Channel for Rdma {
 
     fn carries(&self, space: Space, packed: bool) -> bool {
         let writes = self.role.posts && self.role.verb == Verb::Write;
-        writes && !packed && self.reaches(&self.link.fabric().face, space).is_ok()
+        writes && !packed && self.reaches(&self.link.fabric.face, space).is_ok()
     }
 
     fn staging(&self) -> Result<Arc<Pool>> {
         let bytes = self.settings.staging_bytes();
-        let staging = match self.device.as_ref().filter(|_| stages_on_gpu(&self.link.fabric().face, self.role).is_ok()) {
+        let staging = match self.device.as_ref().filter(|_| stages_on_gpu(&self.link.fabric.face, self.role).is_ok()) {
             Some(device) => gpu_staging(&**device, bytes)
                 .map_err(|cause| error!(Device, "cannot allocate {bytes} bytes of staging on the GPU: {cause}; leave it more free memory, or lower `staging_bytes`"))?,
             None => host_staging(bytes)?,
@@ -162,12 +173,7 @@ impl Channel for Rdma {
         if !self.role.posts {
             return control.say(&self.link.ask(move |link, resources| Ok(link.keys(resources, pool_is_read)))?);
         }
-        let keys: Vec<Keys> = control.hear()?;
-        if let Some(key) = keys.iter().find_map(|keys| keys.staging.as_ref()) {
-            self.their_staging.get_or_init(|| remote_pool(std::iter::once(key.range.clone())));
-        }
-        self.link.run(move |link, _| link.set_keys(keys));
-        Ok(())
+        control.hear().map(|keys| self.take_keys(keys))
     }
 
     fn attach(&self, tell: Tell) {

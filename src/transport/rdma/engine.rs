@@ -83,15 +83,11 @@ impl Engine {
     pub fn run(mut self, commands: &crossbeam_channel::Receiver<Command>) {
         let mut last_busy = Instant::now();
         loop {
-            let mut busy = !commands.is_empty();
-            commands.try_iter().take(commands.len()).for_each(|command| command(&mut self));
-            let now = Instant::now();
-            busy |= self.turn(now);
-            let in_flight = !self.resources.rails.iter().all(Rail::is_idle);
-            if self.stop_by.is_some_and(|by| by <= now || !in_flight) {
+            let (busy, now) = (self.turn(commands), Instant::now());
+            let (working, quiet) = (self.is_working(), now - last_busy);
+            if self.stop_by.is_some_and(|by| by <= now || !working) {
                 return;
             }
-            let (working, quiet) = (in_flight || self.links.values().any(Link::has_jobs), now - last_busy);
             if busy {
                 last_busy = now;
             } else if working && quiet < SPIN {
@@ -103,8 +99,9 @@ impl Engine {
     }
 
     /// Returns whether anything happened.
-    fn turn(&mut self, now: Instant) -> bool {
-        let (resources, mut landed) = (&mut self.resources, Vec::new());
+    pub fn turn(&mut self, commands: &crossbeam_channel::Receiver<Command>) -> bool {
+        let commanded = commands.try_iter().take(commands.len()).map(|command| command(self)).count() > 0;
+        let (resources, mut landed, now) = (&mut self.resources, Vec::new(), crate::clock::now());
         let busy = resources.rails.iter_mut().fold(false, |busy, rail| rail.poll(&mut landed) | busy);
         for (flight, result) in landed {
             if let Purpose::Probe { link, .. } | Purpose::Move { link, .. } = flight.purpose
@@ -120,7 +117,16 @@ impl Engine {
             self.publish();
         }
         self.resources.finished.drain(..).for_each(|(done, result)| done(result));
-        busy
+        busy || commanded
+    }
+
+    /// Whether it must be polled, and not only woken.
+    pub fn is_working(&self) -> bool {
+        !self.resources.rails.iter().all(Rail::is_idle) || self.links.values().any(Link::has_jobs)
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.links.values().filter_map(Link::next_deadline).min()
     }
 
     fn publish(&mut self) {
@@ -148,9 +154,8 @@ impl Engine {
             }
         }
         // A step that is due and has not been taken waits for room in a queue.
-        let steps =
-            self.links.values().filter_map(Link::next_deadline).map(|at| at.saturating_duration_since(now).max(SPIN));
-        let timeout = Timespec::try_from(steps.fold(longest, Duration::min)).ok();
+        let step = self.next_deadline().map(|at| at.saturating_duration_since(now).max(SPIN));
+        let timeout = Timespec::try_from(step.map_or(longest, |step| step.min(longest))).ok();
         let _ = rustix::event::poll(&mut watched, timeout.as_ref());
         let _ = rustix::io::read(&self.shared.bell, &mut [0; 8]);
     }

@@ -27,8 +27,8 @@ enum Step {
 
 /// A link on the fabric's thread, which is closed when this is dropped.
 pub(super) struct Handle {
-    fabric: Arc<Fabric>,
-    id: u64,
+    pub fabric: Arc<Fabric>,
+    pub id: u64,
 }
 
 impl Handle {
@@ -45,10 +45,6 @@ impl Handle {
         self.fabric.ask(move |engine| {
             engine.link(id).ok_or_else(super::stopped).and_then(|(link, resources)| work(link, resources))
         })
-    }
-
-    pub fn fabric(&self) -> &Fabric {
-        &self.fabric
     }
 }
 

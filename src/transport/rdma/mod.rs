@@ -16,6 +16,8 @@ mod pairing;
 mod rail;
 mod registration;
 mod roce;
+#[cfg(test)]
+pub(crate) mod simulation;
 mod start;
 
 pub(super) use channel::open;

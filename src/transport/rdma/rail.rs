@@ -3,10 +3,10 @@
 use super::nic::{Key, Nic, Operation, Peer, Placement, Span, Verb};
 use super::pairing::Ends;
 use super::registration::{self, Registered};
-use crate::Result;
 use crate::copy::Device;
 use crate::error::error;
 use crate::memory::{Access, Pool, Space};
+use crate::{Result, clock};
 use serde::Serialize;
 use slab::Slab;
 use std::collections::VecDeque;
@@ -166,14 +166,14 @@ impl Rail {
     }
 
     pub fn is_retired(&self, key: &Key) -> bool {
-        self.retired.iter().any(|(retired, since)| retired == key && since.elapsed() < RETIRED_FOR)
+        self.retired.iter().any(|(retired, since)| retired == key && clock::now() < *since + RETIRED_FOR)
     }
 
     /// Remembers a key that peers may still write with.
     pub fn retire(&mut self, key: &Key) {
-        self.retired.retain(|(_, since)| since.elapsed() < RETIRED_FOR);
+        self.retired.retain(|(_, since)| clock::now() < *since + RETIRED_FOR);
         self.retired.truncate(RETIRED_KEYS - 1);
-        self.retired.push_front((key.clone(), Instant::now()));
+        self.retired.push_front((key.clone(), clock::now()));
     }
 }
 

@@ -121,7 +121,13 @@ pub(super) fn open(
     Ok((rails, face, [vec![line], notes, warnings].concat().join("; ")))
 }
 
-fn face(provider: &str, rails: &[Rail], gpu_direct: Result<()>, registered: [Result<()>; 2], pool: &Pool) -> Face {
+pub(super) fn face(
+    provider: &str,
+    rails: &[Rail],
+    gpu_direct: Result<()>,
+    registered: [Result<()>; 2],
+    pool: &Pool,
+) -> Face {
     let on_device = [0, 1].map(|verb| rails.iter().all(|rail| rail.nic.abilities().on_device[verb]));
     let rail_face = |rail: &Rail| RailFace {
         placement: rail.placement.clone(),
@@ -157,7 +163,12 @@ fn check_pages(ranges: &[Range<u64>], path: Path) -> Result<()> {
 }
 
 /// On every rail, or on none.
-fn register(rails: &mut [Rail], pool: &Arc<Pool>, ranges: &[Range<u64>], gpu: Option<&dyn Device>) -> Result<()> {
+pub(super) fn register(
+    rails: &mut [Rail],
+    pool: &Arc<Pool>,
+    ranges: &[Range<u64>],
+    gpu: Option<&dyn Device>,
+) -> Result<()> {
     let on_rail = |rail: &Rail| {
         registration::in_windows(&*rail.nic, pool, ranges, gpu).map_err(|cause| {
             let packed = ", or set path \"packed\", which registers no pool";

@@ -149,7 +149,7 @@ impl Link {
                 resources.rails[pair.rail].stats.failures += 1;
                 (pair.fault, resources.health_changed) = (Some(cause), true);
                 if self.role.is_written() {
-                    pair.next_step = Some((Verb::Write, Instant::now()));
+                    pair.next_step = Some((Verb::Write, crate::clock::now()));
                     self.fence(resources, ends);
                 }
             }

@@ -103,7 +103,7 @@ impl Link {
         let rail = &mut resources.rails[own];
         let name = format!("{} to {}", rail.placement.name, theirs.placement.name);
         let mut pair = Pair::new(own, name, tier, rail.nic.connect(&theirs.address)?, theirs.scratch);
-        pair.next_step = self.role.posts.then(|| (Verb::Write, Instant::now()));
+        pair.next_step = self.role.posts.then(|| (Verb::Write, crate::clock::now()));
         self.pairs.entry(ends).or_insert(pair);
         Ok(())
     }
@@ -121,7 +121,7 @@ impl Link {
     pub fn adopt(&mut self, resources: &mut Resources, faults: Vec<(Ends, Option<Error>)>) {
         self.settle(resources, &faults.iter().map(|&(ends, _)| ends).collect::<Vec<_>>());
         for (ends, fault) in faults {
-            self.pairs.entry(ends).and_modify(|pair| pair.fault = fault);
+            self.pairs.entry(ends).and_modify(|pair| (pair.fault, pair.next_step) = (fault, None));
         }
     }
 

@@ -1,0 +1,139 @@
+//! The progress thread: waits for sockets and timers, gives the driver its turns, and runs its errands on other threads.
+
+use super::driver::{Driver, Errand, Inbox, Input, LINGER};
+use super::ledger::{Ledger, closed};
+use super::setup::Setup;
+use crate::error::error;
+use crate::plan::Path;
+use crate::{Error, Result};
+use mio::{Events, Interest, Poll, Token};
+use std::io::{self, ErrorKind};
+use std::net::TcpListener;
+use std::os::fd::AsRawFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+const LISTENER: Token = Token(0);
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+struct Progress {
+    driver: Driver,
+    poll: Poll,
+    listener: TcpListener,
+    /// When to try again, after the process ran out of descriptors.
+    accept_again: Option<Instant>,
+    setup: Arc<Setup>,
+}
+
+pub(super) fn spawn(listener: TcpListener, setup: Setup, ledger: Arc<Ledger>) -> io::Result<(Inbox, JoinHandle<()>)> {
+    let poll = Poll::new()?;
+    listener.set_nonblocking(true)?;
+    poll.registry().register(&mut mio::unix::SourceFd(&listener.as_raw_fd()), LISTENER, Interest::READABLE)?;
+    let driver = Driver::new(poll.registry(), &setup.local, setup.config.peer_timeout, ledger)?;
+    let inbox = driver.inbox.clone();
+    let mut progress = Progress { driver, poll, listener, accept_again: None, setup: Arc::new(setup) };
+    let thread = std::thread::Builder::new().name("kvferry".into()).spawn(move || {
+        let why = unless_panic(|| progress.run()).err().unwrap_or_else(closed);
+        progress.finish(&why);
+    });
+    Ok((inbox, thread?))
+}
+
+/// Even a bug of ours must end each request.
+fn unless_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(error!(System, "kvferry hit a bug, please report it: {}", text.unwrap_or("a panic")))
+    })
+}
+
+impl Progress {
+    fn run(&mut self) -> Result<()> {
+        let mut events = Events::with_capacity(256);
+        loop {
+            let now = Instant::now();
+            if self.driver.has_closed(now) {
+                return Ok(());
+            }
+            let deadline = self.driver.next_deadline(now).into_iter().chain(self.accept_again).min();
+            match self.poll.poll(&mut events, deadline.map(|at| at.saturating_duration_since(now))) {
+                // After a stop and a continue, what peers sent meanwhile must be read before their silence is judged.
+                Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+                Err(cause) => return Err(error!(System, "cannot wait for sockets: {cause}")),
+                Ok(()) => self.turn(&events, Instant::now()),
+            }
+        }
+    }
+
+    fn turn(&mut self, events: &Events, now: Instant) {
+        let called = events.iter().any(|event| event.token() == LISTENER);
+        if self.accept_again.take_if(|at| called || *at <= now).is_some() || called {
+            self.accept(now);
+        }
+        for errand in self.driver.turn(events.iter().map(|event| event.token()), now) {
+            match errand {
+                Errand::Discover(source) => {
+                    let name = source.clone();
+                    self.aside(move |setup| setup.discover(&name), |found| Input::Discovered(source, found));
+                }
+                Errand::Connect(deployment) => {
+                    let id = deployment.id;
+                    self.aside(move |setup| setup.connect(&deployment), move |links| Input::Connected(id, links));
+                }
+                // Unmapping a pool takes time, and a GPU's driver may first wait for the engine's kernels.
+                Errand::HangUp(link, why) if link.conduit.is_some() => {
+                    let hang_up = move || drop(link.hang_up(&why));
+                    let _ = std::thread::Builder::new().name("kvferry-unlink".into()).spawn(hang_up);
+                }
+                Errand::HangUp(link, why) => drop(link.hang_up(&why)),
+            }
+        }
+    }
+
+    /// Runs `work` on a thread of its own, and takes its result as an input.
+    fn aside<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Setup) -> Result<T> + Send + 'static,
+        report: impl FnOnce(Result<T>) -> Input + Clone + Send + 'static,
+    ) {
+        let (setup, inbox, report_failure) = (self.setup.clone(), self.driver.inbox.clone(), report.clone());
+        let run = move || inbox.send(report(unless_panic(|| work(&setup))));
+        if let Err(cause) = std::thread::Builder::new().name("kvferry-connect".into()).spawn(run) {
+            self.driver.inbox.send(report_failure(Err(error!(System, "cannot start a thread to connect: {cause}"))));
+        }
+    }
+
+    fn accept(&mut self, now: Instant) {
+        loop {
+            match self.listener.accept() {
+                Ok((socket, caller)) => {
+                    let accept = move |setup: &Setup| setup.accept(socket).map_err(|error| error.within(caller));
+                    self.aside(accept, |link| Input::Accepted(link.map(|link| link.map(Box::new))));
+                }
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return,
+                Err(cause) => {
+                    tracing::warn!("cannot accept a connection: {cause}");
+                    return self.accept_again = Some(now + ACCEPT_RETRY);
+                }
+            }
+        }
+    }
+
+    fn finish(mut self, why: &Error) {
+        // Unlike closing, this frees the port even if a forked child has a copy of the descriptor.
+        let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both);
+        self.setup.sockets.cut_all();
+        let ended: Vec<_> = self.driver.take_links().into_iter().map(|link| link.hang_up(why)).collect();
+        // CUDA wants exported memory to outlive its importers' mappings. Host memory that is mapped needs no such care.
+        let deadline = Instant::now() + LINGER;
+        for (pairing, mut control) in ended.into_iter().filter(|_| self.setup.local.copier.device.is_some()) {
+            let mapped = pairing.sending() && pairing.parts.iter().any(|part| part.way.path == Path::Mapped);
+            while mapped && Instant::now() < deadline && control.fill().is_ok() {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+        self.driver.ledger.shut(why);
+    }
+}
