@@ -13,7 +13,7 @@ fn lines(flags: &str) -> Vec<String> {
 fn the_table_shows_layers_heads_pieces_paths_and_ack_sets() {
     let lines = lines("--model minimax-m3 --prefill tp=8 --decode tp=4");
     for line in [
-        "model.layers.*.self_attn.attn 0 0 0 of 4 all 64 KiB direct direct",
+        "model.layers.*.self_attn.attn 0 0 0 of 4 all 64 KiB direct direct packed",
         "30 layers: 0-29 2 1 1 of 4 all",
         "30 layers: 30-59 3 1 1 of 4 all",
         "29 layers: 3-31 2 1 all all",

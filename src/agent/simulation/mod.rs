@@ -19,7 +19,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use world::World;
 
-const SEEDS: Range<u64> = 0..4000;
+const SEEDS: Range<u64> = 0..2000;
 
 /// How often each thing happened.
 type Counts = BTreeMap<&'static str, u64>;

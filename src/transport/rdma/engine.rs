@@ -111,7 +111,7 @@ impl Engine {
             }
         }
         self.links.values_mut().for_each(|link| link.advance(resources, now));
-        let took = now.elapsed();
+        let took = crate::clock::now() - now;
         self.links.values_mut().filter(|_| took >= BLOCKED).for_each(|link| link.excuse(took));
         if busy || resources.health_changed {
             self.publish();

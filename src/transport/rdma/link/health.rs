@@ -59,7 +59,7 @@ impl Link {
                 }
                 _ => Err(unanswered()),
             };
-            let took = now.elapsed();
+            let took = crate::clock::now() - now;
             if let Err(cause) = stepped {
                 self.fail_pair(resources, ends, cause, if took < BLOCKED { now } else { now + took * REST_FACTOR });
             }

@@ -1,0 +1,100 @@
+#!/usr/bin/env python3
+"""Plants bugs in a copy of the source, one at a time, and fails unless the simulation catches each.
+
+Arguments pick the bugs whose names contain them.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+COPY = ROOT / "target/planted"
+# Without optimisation, since building takes longer than finding a bug.
+TEST = ["cargo", "test", "--locked", "--lib", "--config", "profile.dev.package.kvferry.opt-level=0", "every_schedule"]
+
+# Each has its file, the text to replace, and what replaces it.
+BUGS: dict[str, tuple[str, str, str]] = {
+    "count ACKs instead of keeping a set": (
+        "protocol/sender/mod.rs",
+        "entry.acks.insert(pairing.rank);",
+        "let next = entry.unacknowledged().next();"
+        "entry.acks.extend(next.filter(|_| pairing.ack_set().contains(&pairing.rank)));",
+    ),
+    "release at the first ACK": (
+        "protocol/sender/mod.rs",
+        "self.claim.is_some() && self.unacknowledged().next().is_none()",
+        "self.claim.as_ref().is_some_and(|claim| self.unacknowledged().count() < claim.ack_set().len().max(1))",
+    ),
+    "reuse staging after a timeout": (
+        "protocol/receiver/lanes.rs",
+        "self.jobs.retain(|job| job.rest.key != key);",
+        "self.jobs.retain(|job| job.rest.key != key);"
+        "self.lanes.iter_mut().flatten().for_each(|lane| lane.receiver_done |= lane.chunk.ticket == key);",
+    ),
+    "accept a read that outlived its lease": (
+        "protocol/receiver/leg.rs",
+        "self.stage = Stage::Confirming;\n            actions.push(self.ack(key, true));",
+        "self.stage = Stage::Confirmed; actions.push(self.ack(key, false));",
+    ),
+    "keep a restarted peer's links and keys": (
+        "protocol/receiver/mod.rs",
+        "self.peers.forget(&pairing.deployment);\n            self.retired.push(session);",
+        "drop(session);",
+    ),
+    "end a request before its blocks are quiet": (
+        "agent/ledger.rs",
+        "ticket.gate.clone().close(move || ledger.record(&ticket, outcome));",
+        "ticket.gate.close(|| ()); ledger.record(&ticket, outcome);",
+    ),
+    "confirm before taking the engine's cancel": (
+        "agent/driver/mod.rs",
+        "for _ in 0..self.inputs.len() {",
+        "for _ in 0..if messages.is_empty() { self.inputs.len() } else { 0 } {",
+    ),
+    "keep a failed rail's key valid": (
+        "transport/rdma/link/health.rs",
+        "if !window.revoke() {",
+        "std::mem::forget(window); if false {",
+    ),
+    "trust staging that got a revoked key": (
+        "transport/rdma/link/health.rs",
+        "if rail.is_retired(&window.key) {",
+        "if false {",
+    ),
+}
+
+
+def finding(path: str, old: str, new: str) -> str | None:
+    """What the simulation says of one bug, if it finds it."""
+    file = COPY / "src" / path
+    sound = file.read_text()
+    if sound.count(old) != 1:
+        sys.exit(f"src/{path} no longer has {old!r} once; update this script")
+    file.write_text(sound.replace(old, new))
+    environment = os.environ | {"CARGO_TARGET_DIR": str(ROOT / "target"), "RUST_BACKTRACE": "0"}
+    result = subprocess.run(TEST, cwd=COPY, env=environment, capture_output=True, text=True)
+    file.write_text(sound)
+    if "test result" not in result.stdout:
+        sys.exit(result.stderr)
+    seed, cause = (re.search(pattern, result.stdout) for pattern in [r"KVFERRY_SEEDS=(\d+)", r"panicked at .*\n(.*)"])
+    return f"seed {seed[1]}: {cause[1][:110]}" if seed and cause else None
+
+
+def main() -> None:
+    shutil.rmtree(COPY, ignore_errors=True)
+    shutil.copytree(ROOT, COPY, ignore=shutil.ignore_patterns("target", "dist", ".*"), copy_function=shutil.copy)
+    missed = False
+    for name, bug in BUGS.items():
+        if any(word in name for word in sys.argv[1:] or [""]):
+            found = finding(*bug)
+            print(f"{name}\n    {found or 'MISSED'}", flush=True)
+            missed |= not found
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()
