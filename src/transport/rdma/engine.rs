@@ -100,8 +100,10 @@ impl Engine {
 
     /// Returns whether anything happened.
     pub fn turn(&mut self, commands: &crossbeam_channel::Receiver<Command>) -> bool {
+        let began = crate::clock::now();
         let commanded = commands.try_iter().take(commands.len()).map(|command| command(self)).count() > 0;
-        let (resources, mut landed, now) = (&mut self.resources, Vec::new(), crate::clock::now());
+        let now = self.excuse_since(began);
+        let (resources, mut landed) = (&mut self.resources, Vec::new());
         let busy = resources.rails.iter_mut().fold(false, |busy, rail| rail.poll(&mut landed) | busy);
         for (flight, result) in landed {
             if let Purpose::Probe { link, .. } | Purpose::Move { link, .. } = flight.purpose
@@ -111,13 +113,19 @@ impl Engine {
             }
         }
         self.links.values_mut().for_each(|link| link.advance(resources, now));
-        let took = crate::clock::now() - now;
-        self.links.values_mut().filter(|_| took >= BLOCKED).for_each(|link| link.excuse(took));
-        if busy || resources.health_changed {
+        self.excuse_since(now);
+        if busy || self.resources.health_changed {
             self.publish();
         }
         self.resources.finished.drain(..).for_each(|(done, result)| done(result));
         busy || commanded
+    }
+
+    /// Time for which the thread was blocked does not count against the pairs. Returns the time now.
+    fn excuse_since(&mut self, began: Instant) -> Instant {
+        let now = crate::clock::now();
+        self.links.values_mut().filter(|_| now - began >= BLOCKED).for_each(|link| link.excuse(now - began));
+        now
     }
 
     /// Whether it must be polled, and not only woken.

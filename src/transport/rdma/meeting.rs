@@ -7,7 +7,7 @@ use super::nic::{Placement, Verb};
 use super::pairing::{Ends, Rails};
 use super::start::Face;
 use crate::error::{ensure, error};
-use crate::transport::control::Control;
+use crate::transport::control::{Control, broken};
 use crate::{Error, Result};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -16,6 +16,8 @@ use std::time::{Duration, Instant};
 
 /// However short `peer_timeout` is, a first connection gets this long.
 const SHORTEST_PROOF: Duration = Duration::from_secs(2);
+/// One thread registers every link's staging, so when many ranks call at once, a step may take this many timeouts.
+const QUEUEING: u32 = 6;
 
 /// What the end that posts tells the other.
 #[derive(Serialize, Deserialize)]
@@ -76,6 +78,7 @@ impl Peer {
             providers[0],
             providers[1]
         );
+        control.socket().set_read_timeout(Some(timeout * QUEUEING)).map_err(broken)?;
         Ok(Self { face, patience })
     }
 
@@ -170,7 +173,7 @@ impl<'a> Meeting<'a> {
             self.results.extend(added.err().map(|error| (ends, Err(error))));
         }
         // A stalled probe fails by itself at half the timeout, so this is only a backstop.
-        let patience = self.role.timeout.max(SHORTEST_PROOF);
+        let patience = self.role.timeout.max(SHORTEST_PROOF) * QUEUEING;
         let mut deadline = Instant::now() + patience;
         let interval = self.peer.patience.clamp(Duration::from_millis(100), Duration::from_secs(4)) / 4;
         let mut beat = Instant::now() + interval;

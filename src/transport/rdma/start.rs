@@ -49,7 +49,12 @@ impl Face {
 }
 
 pub(super) fn host_staging(bytes: u64) -> Result<Arc<Pool>> {
-    Ok(Segment::new(bytes as usize)?.into_pool())
+    let staging = Segment::new(bytes as usize)?.into_pool();
+    let start = std::ptr::with_exposed_provenance_mut(staging.regions()[0].address as usize);
+    // Otherwise registering would fault the pages in, on the thread that all links share.
+    // SAFETY: the mapping is ours, and the advice changes no content.
+    let _ = unsafe { rustix::mm::madvise(start, bytes as usize, rustix::mm::Advice::LinuxPopulateWrite) };
+    Ok(staging)
 }
 
 pub(super) fn gpu_staging(device: &dyn Device, bytes: u64) -> Result<Arc<Pool>> {

@@ -69,7 +69,6 @@ impl Link {
         }
     }
 
-    /// The thread was blocked for that long, which is not the pairs' fault.
     pub fn excuse(&mut self, time: Duration) {
         self.pairs.values_mut().for_each(|pair| pair.excuse(time));
     }
