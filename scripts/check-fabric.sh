@@ -15,7 +15,8 @@ kvferry doctor "${meeting[@]}" "${fabric[@]}" || failed=1
 for mode in read write; do
     for path in direct packed; do
         kvferry bench --model llama-3.1-8b --prefill tp=2,block=256 --decode tp=2,block=256 --tokens "${TOKENS:-2048}" \
-            --device "$device" --mode $mode --path $path --role "$role" "${meeting[@]}" "${fabric[@]}" || failed=1
+            --device "$device" --mode $mode --path $path --role "$role" "${meeting[@]}" "${fabric[@]}" |
+            awk '{ print } /^rails +0 failures/ { sound = 1 } END { exit !sound }' || failed=1
     done
 done
 exit "$failed"

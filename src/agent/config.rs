@@ -106,6 +106,15 @@ impl Config {
             Config,
             "path \"mapped\" is not available on transport \"{transport}\"; use transport \"loopback\", or another path"
         );
+        ensure!(
+            transport != Transport::Efa || self.gid_index.is_none() && self.traffic_class.is_none(),
+            Config,
+            "gid_index and traffic_class are for transport \"roce\", not \"efa\"; leave them out"
+        );
+        let mut seen = std::collections::HashSet::new();
+        if let Some(name) = self.adapters.iter().find(|name| provider != Provider::Tcp && !seen.insert(name.trim())) {
+            return Err(error!(Config, "`adapters` names {name:?} twice; list each once"));
+        }
         let needs = match provider {
             Provider::Tcp if !matches!(transport, Transport::Efa | Transport::Roce) => "\"efa\" or \"roce\"",
             Provider::Efa | Provider::EfaDirect if !matches!(transport, Transport::Efa | Transport::Auto) => "\"efa\"",

@@ -203,7 +203,7 @@ impl Agent {
 
     /// Counters and health.
     pub fn stats(&self) -> Stats {
-        let fabric = self.fabric.as_ref().map(|fabric| fabric.description.clone());
+        let fabric = self.fabric.as_ref().map(|fabric| fabric.account.line.clone());
         let (rails, book) = (self.fabric.iter().flat_map(|fabric| fabric.rails()).collect(), self.ledger.book());
         Stats { healthy: book.shut.is_none() && self.joined.is_set(), fabric, rails, ..book.stats() }
     }

@@ -40,7 +40,7 @@ impl Matrix {
             let (socket, _) = listener.accept().map_err(broken)?;
             if let Some(mut control) = answer(socket, &secrets, config) {
                 drop(listener);
-                return Self::probe(&mut control, &fabric, config, false);
+                return Self::probe(&mut control, fabric, config, false);
             }
         }
     }
@@ -61,14 +61,19 @@ impl Matrix {
         let mut control = control::call(with_timeout(socket, config)?, &secrets)?;
         let greeted = control.say(&GREETING).and_then(|()| control.hear::<()>());
         greeted.map_err(|cause| error!(Unreachable, "no doctor answers at {address}: {cause}; {help}"))?;
-        Self::probe(&mut control, &fabric, config, true)
+        Self::probe(&mut control, fabric, config, true)
     }
 
-    fn probe(control: &mut Control, fabric: &Arc<Fabric>, config: &Config, calls: bool) -> Result<Self> {
+    fn probe(
+        control: &mut Control,
+        (fabric, unopened): (Arc<Fabric>, Vec<Fault>),
+        config: &Config,
+        calls: bool,
+    ) -> Result<Self> {
         control.say(&fabric.transport)?;
         let (ours, theirs) = (fabric.transport, control.hear::<Transport>()?);
         ensure!(ours == theirs, Unavailable, "this host has {ours} and the peer {theirs}; give both one --transport");
-        let probed = rdma::probe_all(control, fabric, calls, config.peer_timeout);
+        let probed = rdma::probe_all(control, &fabric, calls, config.peer_timeout);
         let (adapters, pairs) = probed.inspect_err(|error| control.refuse(error))?;
         let whole = pairs
             .iter()
@@ -80,7 +85,7 @@ impl Matrix {
             pairs,
             problems: Vec::new(),
         };
-        matrix.problems = matrix.faults();
+        matrix.problems = [unopened, matrix.faults()].concat();
         Ok(matrix)
     }
 
@@ -110,9 +115,9 @@ impl Matrix {
     }
 }
 
-/// Opens every adapter, and not only those that one rank would use.
-fn open(config: &Config) -> Result<Arc<Fabric>> {
-    let (mut config, topology) = (config.clone(), Topology::this_host());
+/// Opens every adapter, and not only those that one rank would use. One that does not open is a fault.
+fn open(config: &Config) -> Result<(Arc<Fabric>, Vec<Fault>)> {
+    let topology = Topology::this_host();
     config.check()?;
     let transport = rdma::transport_for(config.transport, &topology);
     let transport = transport
@@ -120,9 +125,17 @@ fn open(config: &Config) -> Result<Arc<Fabric>> {
     if config.adapters.is_empty() && config.provider != Provider::Tcp {
         let family = if transport == Transport::Efa { Family::Efa } else { Family::Verbs };
         let rails = topology.rails(family, None, &[]).unwrap_or_default();
-        config.adapters = rails.iter().map(|rail| rail.adapter.to_string()).collect();
+        let names = rails.iter().map(|rail| rail.adapter.to_string()).collect_vec();
+        let open =
+            |names: &[String]| software::open(&Config { adapters: names.into(), ..config.clone() }, topology.clone());
+        return open(&names).map(|fabric| (fabric, Vec::new())).or_else(|error| {
+            let try_one = |name: &String| open(std::slice::from_ref(name)).map(|_| name.clone());
+            let (sound, errors): (Vec<_>, Vec<_>) = names.iter().map(try_one).partition_result();
+            let faults = errors.iter().map(|error| software::fault_in(&error.to_string())).collect();
+            if sound.is_empty() { Err(error) } else { Ok((open(&sound)?, faults)) }
+        });
     }
-    software::open(&config, topology)
+    Ok((software::open(config, topology)?, Vec::new()))
 }
 
 fn with_timeout(socket: TcpStream, config: &Config) -> Result<TcpStream> {

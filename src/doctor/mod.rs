@@ -94,7 +94,9 @@ impl Host {
             faults.extend(self.system.memlock.and_then(pinning::memlock_fault));
             faults.extend(pinning::huge_pages_fault(&self.huge_pages));
         }
-        faults.extend(self.software.fault());
+        // An agent's warnings repeat what sysfs shows.
+        let is_new = |fault: &Fault| faults.iter().all(|known| !fault.what.starts_with(&known.what));
+        faults.extend(self.software.faults().filter(is_new).collect::<Vec<_>>());
         faults
     }
 }

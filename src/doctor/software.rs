@@ -13,12 +13,15 @@ use std::sync::Arc;
 pub(super) const FILE: &str = "kvferry-software.json";
 
 #[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub(super) struct Software {
     pub libraries: Vec<Library>,
     /// The line that an agent logs when it has opened its adapters.
     pub fabric: Option<String>,
     /// Why it cannot.
     pub failure: Option<String>,
+    warnings: Vec<String>,
+    emulated: Vec<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -40,20 +43,31 @@ impl Software {
         };
         let topology = Topology::this_host();
         let needed = rdma::transport_for(config.transport, &topology).is_some();
-        let opened = needed.then(|| open(config, topology).map(|fabric| fabric.description.clone()));
+        let opened = needed.then(|| open(config, topology));
+        let fabric = opened.as_ref().and_then(|opened| opened.as_ref().ok());
         Self {
             libraries: [Transport::Efa, Transport::Roce].map(library).into(),
             failure: opened.as_ref().and_then(|opened| opened.as_ref().err()).map(ToString::to_string),
-            fabric: opened.and_then(Result::ok),
+            fabric: fabric.map(|fabric| fabric.account.line.clone()),
+            warnings: fabric.map_or(Vec::new(), |fabric| fabric.account.warnings.clone()),
+            emulated: fabric.map_or(Vec::new(), |fabric| fabric.emulated()),
         }
     }
 
-    /// An error ends with its remedy.
-    pub fn fault(&self) -> Option<Fault> {
-        let failure = printable(self.failure.as_ref()?);
-        let (what, fix) = failure.rsplit_once("; ").unwrap_or((&failure, "see the page for that transport"));
-        Some(Fault::serious(format!("an agent cannot start: {what}"), fix))
+    pub fn faults(&self) -> impl Iterator<Item = Fault> {
+        let failure = self.failure.iter().map(|failure| fault_in(&format!("an agent cannot start: {failure}")));
+        let fix = "newer instance types have it in hardware; until then, leave `mode` at \"auto\"";
+        let emulated =
+            self.emulated.iter().map(|what| Fault { serious: false, ..Fault::serious(printable(what), fix) });
+        failure.chain(self.warnings.iter().map(|warning| fault_in(warning))).chain(emulated)
     }
+}
+
+/// A message ends with its remedy.
+pub(super) fn fault_in(message: &str) -> Fault {
+    let message = printable(message);
+    let (what, fix) = message.rsplit_once("; ").unwrap_or((&message, "see the page for that transport"));
+    Fault::serious(what.into(), fix)
 }
 
 /// The adapters, as an agent without a pool has them.

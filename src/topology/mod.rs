@@ -111,7 +111,7 @@ impl Topology {
             Family::Efa => "attach an EFA interface and load the efa driver, or choose another transport".into(),
             Family::Verbs => "load the adapter's RDMA driver, like mlx5_ib, or choose another transport".into(),
         });
-        format!("there is no working {family} adapter (this host has {}): {advice}", self.inventory())
+        format!("there is no working {family} adapter (this host has {}); {advice}", self.inventory())
     }
 
     fn inventory(&self) -> String {

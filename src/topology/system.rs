@@ -59,7 +59,7 @@ impl System {
 }
 
 /// `CAP_IPC_LOCK` lifts the limit, but only in the first user namespace, which maps every user.
-fn may_pass_memlock() -> bool {
+pub(crate) fn may_pass_memlock() -> bool {
     let users = std::fs::read_to_string("/proc/self/uid_map").ok();
     users.is_none_or(|users| users.split_whitespace().eq(["0", "0", "4294967295"]))
         && capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))

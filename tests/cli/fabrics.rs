@@ -101,3 +101,29 @@ fn the_doctor_names_the_library_in_use_or_the_one_that_is_missing() {
         assert!(report["fabric"].as_str().unwrap().starts_with("efa on efa_0, efa_1"), "{report}");
     }
 }
+
+#[test]
+fn the_doctor_notes_emulation_and_refuses_settings_that_would_do_nothing() {
+    if has_rig() {
+        let fabric = tempfile::tempdir().unwrap();
+        let emulated = doctor(fabric.path(), "0", "").env("EFA_SIM_CAPS", "3").output().unwrap();
+        let said = String::from_utf8_lossy(&emulated.stdout);
+        assert!(emulated.status.success() && said.contains("note: libfabric emulates writes"), "{said}");
+    }
+    assert_failed(&command("doctor --transport efa --adapters efa_0,efa_0").output().unwrap(), "twice");
+    assert_failed(&command("doctor --transport efa --gid-index 3").output().unwrap(), "for transport \"roce\"");
+    assert_failed(&command("doctor --sysfs host --gid-index 3").output().unwrap(), "cannot be used with");
+}
+
+#[test]
+fn bench_shows_a_rail_that_is_down_and_leaves_room_for_each_links_staging() {
+    if has_rig() {
+        let (fabric, flags) = (tempfile::tempdir().unwrap(), "--decode tp=4 --tokens 256 --requests 1 --transport efa");
+        std::fs::write(fabric.path().join("down.0.1"), "").unwrap();
+        let mut bench = command(&format!("bench --model llama-3.1-8b {flags} --staging 8MiB"));
+        let output = bench.env("EFA_SIM_DIR", fabric.path()).env("EFA_SIM_PAGE_BUDGET", "26000").output().unwrap();
+        let [said, log] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+        assert!(output.status.success() && said.contains("8388608 bytes of staging"), "{said}{log}");
+        assert!(log.contains("warning: rail \"efa_1 to efa_1\" is down"), "{log}");
+    }
+}

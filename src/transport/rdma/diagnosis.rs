@@ -19,6 +19,12 @@ pub(crate) fn library(transport: Transport) -> Result<String> {
     }
 }
 
+impl Fabric {
+    pub fn emulated(&self) -> Vec<String> {
+        self.face.emulated().collect()
+    }
+}
+
 /// How one of the caller's adapters and one of the listener's fared.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Probe {

@@ -36,7 +36,7 @@ use engine::{Command, Engine};
 use nic::Placement;
 use parking_lot::Mutex;
 use rustix::event::EventfdFlags;
-use start::Face;
+use start::{Account, Face};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -77,8 +77,7 @@ struct Shared {
 
 pub(crate) struct Fabric {
     pub transport: Transport,
-    /// The library, the adapters and what is registered, in one line.
-    pub description: String,
+    pub account: Account,
     face: Face,
     commands: crossbeam_channel::Sender<Command>,
     shared: Arc<Shared>,
@@ -117,18 +116,18 @@ impl Fabric {
         let ((commands, queue), (report, started)) = (crossbeam_channel::unbounded(), crossbeam_channel::bounded(1));
         let (transport, pool, device, theirs) = (options.transport, pool.clone(), device.cloned(), shared.clone());
         let run = move || match start::open(&options, &topology, &pool, device.as_deref()) {
-            Ok((rails, face, description)) => {
+            Ok((rails, face, account)) => {
                 let engine = Engine::new(rails, device, theirs);
-                let _ = report.send(Ok((face, description)));
+                let _ = report.send(Ok((face, account)));
                 engine.run(&queue);
             }
             Err(error) => drop(report.send(Err(error))),
         };
         let thread = std::thread::Builder::new().name("kvferry-rdma".into()).spawn(run).map_err(failed)?;
         let started = started.recv().unwrap_or_else(|_| Err(stopped()));
-        let (face, description) = started.map_err(|error| error.within(format_args!("transport {transport}")))?;
-        tracing::info!("{description}");
-        Ok(Arc::new(Self { transport, description, face, commands, shared, thread: Mutex::new(Some(thread)) }))
+        let (face, account) = started.map_err(|error| error.within(format_args!("transport {transport}")))?;
+        tracing::info!("{}", account.line);
+        Ok(Arc::new(Self { transport, account, face, commands, shared, thread: Mutex::new(Some(thread)) }))
     }
 
     pub fn rails(&self) -> Vec<RailStats> {

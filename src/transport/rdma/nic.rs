@@ -180,7 +180,7 @@ impl Adapters {
                 Err(error) => failures.push(error.within(format_args!("cannot open {}", placement.name))),
             }
         }
-        self.warnings.extend(failures.iter().map(|error| format!("{error}; it is left out")));
+        self.warnings.extend(failures.iter().map(|error| format!("an adapter is left out: {error}")));
         failures.into_iter().next().filter(|_| named || self.rails.is_empty()).map_or(Ok(()), Err)
     }
 }

@@ -188,6 +188,10 @@ fn register_whole(
     let space = pool.regions()[0].space;
     let ranges = registration::ranges(pool, space);
     let registered = Registered::new(nic, pool, ranges[0].clone(), device.filter(|_| space == Space::Gpu), writable);
-    let remedy = if space == Space::Gpu { "" } else { ", or lower `staging_bytes`" };
+    let remedy = if space == Space::Gpu {
+        ""
+    } else {
+        ", or lower `staging_bytes`, or free the pool's pages with path \"packed\""
+    };
     registered.map_err(|cause| registration::refusal(adapter, &ranges, space, &cause, remedy))
 }

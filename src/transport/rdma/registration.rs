@@ -144,11 +144,17 @@ pub(super) fn refusal(adapter: &str, ranges: &[Range<u64>], space: Space, cause:
         );
     }
     let limit = getrlimit(Resource::Memlock).current.map_or("unlimited".into(), |bytes| format!("{bytes} bytes"));
+    let (lifted, lift) = match crate::topology::system::may_pass_memlock() {
+        true => (", which CAP_IPC_LOCK lifts", ""),
+        false => ("", "set `ulimit -l unlimited`, or "),
+    };
+    // UCX hides the cause, so the advice cannot wait for an ENOMEM.
+    let unless_known = if cause.code() == Code::System { "" } else { "if the size itself is allowed, " };
     error!(
         System,
-        "{adapter} cannot register {bytes} bytes of host memory, in {}: {cause}; RLIMIT_MEMLOCK is {limit}, and an \
-         EFA adapter maps about 24 Mi pages for all processes together; set `ulimit -l unlimited`, or reserve huge \
-         pages (vm.nr_hugepages) for kvferry.alloc and staging{remedy}",
+        "{adapter} cannot register {bytes} bytes of host memory, in {}: {cause}; RLIMIT_MEMLOCK is {limit}{lifted}, and \
+         an adapter maps only so many pages for all processes (24 Mi on EFA); {unless_known}{lift}reserve huge pages \
+         (vm.nr_hugepages) for kvferry.alloc and staging{remedy}",
         Pages::of(ranges)
     )
 }

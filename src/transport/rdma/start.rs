@@ -20,6 +20,7 @@ use std::time::{Duration, Instant};
 pub(super) const PROBE_BYTES: u64 = 256 << 10;
 /// Half of what an EFA adapter maps for all its users together.
 const MOST_PAGES: u64 = 12 << 20;
+const ROOM_FOR_LINKS: usize = 8;
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a peer is told of a fabric. It holds no key to the pool.
@@ -42,7 +43,23 @@ pub(super) struct RailFace {
     pub scratch: Key,
 }
 
+/// What the operator is told.
+#[derive(Default)]
+pub(crate) struct Account {
+    /// The library, the adapters, what is registered and the warnings.
+    pub line: String,
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the doctor lists them"))]
+    pub warnings: Vec<String>,
+}
+
 impl Face {
+    /// A sentence for each verb that the adapters lack.
+    pub fn emulated(&self) -> impl Iterator<Item = String> {
+        let verbs = ["reads", "writes"].into_iter().zip(self.abilities.on_device);
+        let lacking = verbs.filter(|(_, on_device)| !on_device && self.provider != "tcp");
+        lacking.map(|(what, _)| format!("libfabric emulates {what}, with the peer's processor"))
+    }
+
     pub fn registered(&self, space: Space) -> &Result<()> {
         &self.registered[usize::from(space == Space::Gpu)]
     }
@@ -70,7 +87,7 @@ pub(super) fn open(
     topology: &Topology,
     pool: &Arc<Pool>,
     device: Option<&dyn Device>,
-) -> Result<(Vec<Rail>, Face, String)> {
+) -> Result<(Vec<Rail>, Face, Account)> {
     // The libraries call CUDA themselves, and would otherwise make a context on GPU 0.
     let gpu = device.map(|device| device.make_current().and_then(|()| device.pci_address())).transpose()?;
     let back_end = if options.transport == Transport::Efa { efa::open } else { roce::open };
@@ -80,9 +97,12 @@ pub(super) fn open(
     let mut rails = rails.collect::<Result<Vec<_>>>()?;
 
     let gpu_direct = gpu_direct.and_then(|()| try_gpu(&mut rails, device));
-    // Held while the pool registers, so that the pool leaves room for a link.
+    // Held while the pool registers, so that the pool leaves room for links.
     let trial = host_staging(options.staging_bytes)?;
-    let room = rails.iter_mut().map(|rail| rail.open_window(&trial, None, false)).collect::<Result<Vec<_>>>()?;
+    let mut room = rails.iter_mut().map(|rail| rail.open_window(&trial, None, false)).collect::<Result<Vec<_>>>()?;
+    for rail in rails.iter_mut().filter(|_| options.path == Path::Auto) {
+        room.extend((1..ROOM_FOR_LINKS).map_while(|_| rail.open_window(&trial, None, false).ok()));
+    }
     let (mut registered, mut notes) = ([Ok(()), Ok(())], Vec::new());
     for (space, registered) in [Space::Host, Space::Gpu].into_iter().zip(&mut registered) {
         let ranges = registration::ranges(pool, space);
@@ -113,17 +133,14 @@ pub(super) fn open(
     rails.iter_mut().for_each(|rail| rail.pool.sort_by_key(|window| window.key.range.start));
 
     let face = face(provider, &rails, gpu_direct, registered, pool);
-    if provider != "tcp" {
-        let emulated =
-            ["reads", "writes"].into_iter().zip(face.abilities.on_device).filter(|(_, on_device)| !on_device);
-        warnings.extend(emulated.map(|(what, _)| format!("libfabric emulates {what}, with the peer's processor")));
-    }
-    warnings.iter().for_each(|warning| tracing::warn!("{warning:?}"));
+    let emulated: Vec<_> = face.emulated().collect();
+    warnings.iter().chain(&emulated).for_each(|warning| tracing::warn!("{warning:?}"));
     let adapters: Vec<_> = rails.iter().map(|rail| rail.placement.to_string()).collect();
     let (transport, adapters, staging) = (options.transport, adapters.join(", "), options.staging_bytes);
     let line =
         format!("{transport} on {adapters}, by provider {provider} of {library}; {staging} bytes of staging a link");
-    Ok((rails, face, [vec![line], notes, warnings].concat().join("; ")))
+    let line = [vec![line], notes, warnings.clone(), emulated].concat().join("; ");
+    Ok((rails, face, Account { line, warnings }))
 }
 
 pub(super) fn face(

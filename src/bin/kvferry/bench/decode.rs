@@ -43,7 +43,8 @@ pub fn lead(job: &Job, channel: &mut Channel) -> Result<Summary> {
         copies.push(baseline.measure(channel)?);
         progress.inc(1);
     }
-    let summary = Summary::new(job, &rounds, baseline.name(), copies, fault);
+    let stats = ranks.all.iter().map(|rank| rank.pool.agent().stats()).collect_vec();
+    let summary = Summary::new(job, &stats, &rounds, baseline.name(), copies, fault);
     channel.send(&Message::Done(Box::new(summary.clone())))?;
     Ok(summary)
 }

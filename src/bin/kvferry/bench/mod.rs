@@ -29,6 +29,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use summary::Summary;
 
 pub fn run(args: &Args) -> Result<()> {
+    text::show_warnings();
     raise_file_limit();
     if args.child {
         // The parent shows the outcome.

@@ -3,7 +3,7 @@
 use super::job::Job;
 use crate::text;
 use itertools::Itertools;
-use kvferry::{Mode, Path, Report, Transport};
+use kvferry::{Mode, Path, Report, Stats, Transport};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt;
@@ -40,6 +40,8 @@ pub struct Figures {
     mode: Mode,
     paths: BTreeMap<Path, u64>,
     why: String,
+    fabric: Option<String>,
+    rail_failures: u64,
     gb_per_s: f64,
     latency_ms: Latency,
     baseline: String,
@@ -58,7 +60,14 @@ struct Latency {
 
 impl Summary {
     /// `copies` has the baseline's time beside each of `rounds`, of which there is at least one.
-    pub fn new(job: &Job, rounds: &[Round], baseline: String, copies: Vec<Duration>, fault: Option<String>) -> Self {
+    pub fn new(
+        job: &Job,
+        stats: &[Stats],
+        rounds: &[Round],
+        baseline: String,
+        copies: Vec<Duration>,
+        fault: Option<String>,
+    ) -> Self {
         let Round { bytes, paths, report, .. } = &rounds[0];
         let speed = |times: Vec<Duration>| *bytes as f64 / percentiles(times, [50])[0].as_secs_f64() / 1e9;
         let (gb_per_s, baseline_gb_per_s) = (speed(rounds.iter().map(|round| round.elapsed).collect()), speed(copies));
@@ -76,6 +85,8 @@ impl Summary {
             mode: report.mode,
             paths: paths.iter().map(|(&path, bytes)| (path, bytes / job.in_flight)).collect(),
             why: report.why.clone(),
+            fabric: stats[0].fabric.clone().filter(|_| matches!(report.transport, Transport::Efa | Transport::Roce)),
+            rail_failures: stats.iter().flat_map(|stats| &stats.rails).map(|rail| rail.failures).sum(),
             gb_per_s,
             latency_ms: Latency { p50, p90, p99, max },
             baseline,
@@ -103,6 +114,9 @@ impl fmt::Display for Figures {
         writeln!(f, "timed       {}, {in_flight} in flight", text::counted(self.requests, "request"))?;
         writeln!(f, "transport   {transport}, {mode} mode; {paths}")?;
         writeln!(f, "            {why}")?;
+        if let Some(fabric) = &self.fabric {
+            writeln!(f, "rails       {}; {fabric}", text::counted(self.rail_failures, "failure"))?;
+        }
         writeln!(f, "throughput  {gb_per_s:.2} GB/s")?;
         writeln!(f, "ratio       {ratio:.2} of {baseline} ({baseline_gb_per_s:.2} GB/s)")?;
         writeln!(f, "latency     p50 {p50:.2} ms, p90 {p90:.2} ms, p99 {p99:.2} ms, max {max:.2} ms")?;

@@ -11,7 +11,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     /// Examine a recorded host instead of this one
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", conflicts_with = "fabric")]
     sysfs: Option<PathBuf>,
     /// Also save what was read in a new or empty folder, for a bug report
     #[arg(long, value_name = "DIR")]

@@ -51,8 +51,9 @@ impl Host {
         let bell = rustix::event::eventfd(0, EventfdFlags::NONBLOCK).unwrap();
         let (shared, (queue, commands)) =
             (Arc::new(Shared { bell, rails: Mutex::default() }), crossbeam_channel::unbounded());
-        let (engine, description, thread) = (Engine::new(rails, None, shared.clone()), String::new(), Mutex::default());
-        let fabric = Fabric { transport: Transport::Efa, description, face, commands: queue, shared, thread };
+        let (engine, account, thread) =
+            (Engine::new(rails, None, shared.clone()), Default::default(), Mutex::default());
+        let fabric = Fabric { transport: Transport::Efa, account, face, commands: queue, shared, thread };
         Self { adapters, engine, commands, fabric: Arc::new(fabric), heap }
     }
 
