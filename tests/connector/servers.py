@@ -1,7 +1,9 @@
 """Real `vllm serve` processes on this CPU, and the routers before them."""
 
+import contextlib
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -11,6 +13,7 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+from huggingface_hub import try_to_load_from_cache
 from prometheus_client.parser import text_string_to_metric_families
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -19,8 +22,13 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that the kernel will not hand out meanwhile, and that fits Dynamo's 16 signed bits."""
+    while True:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", port := secrets.randbelow(12000) + 20000)),
+        ):
+            return port
 
 
 def wait_for(condition, seconds=50):
@@ -104,7 +112,7 @@ def greedy(prompt):
     return {"model": MODEL, "prompt": prompt, "max_tokens": 6, "temperature": 0, "return_token_ids": True}
 
 
-def vllm(folder, role=None, *options, env=None, policy="fail", name="KvferryConnector", **settings):
+def _connector(role, policy="fail", name="KvferryConnector", **settings):
     transfer = {
         "kv_connector": name,
         "kv_connector_module_path": "kvferry.vllm",
@@ -113,10 +121,44 @@ def vllm(folder, role=None, *options, env=None, policy="fail", name="KvferryConn
         # The machine is crowded, and the rig's attention back end has no name of its own.
         "kv_connector_extra_config": {"peer_timeout": 30, "row_backends": ["CUSTOM"], **settings},
     }
-    connector = ["--kv-transfer-config", json.dumps(transfer)] if role else []
-    return Server(
-        folder, lambda port: [_SERVE, port, *options, *connector], {"VLLM_LOGGING_LEVEL": "INFO"} | (env or {})
-    )
+    return ["--kv-transfer-config", json.dumps(transfer)]
+
+
+def vllm(folder, role=None, *options, env=None, **settings):
+    options = [*options, *(_connector(role, **settings) if role else ())]
+    return Server(folder, lambda port: [_SERVE, port, *options], {"VLLM_LOGGING_LEVEL": "INFO"} | (env or {}))
+
+
+def _dynamo(folder):
+    """Its processes find each other through files."""
+    hosts = ("EVENT_PLANE", "SYSTEM", "TCP_RESPONSE_STREAM", "TCP_RPC", "HTTP")
+    planes = {"DYN_DISCOVERY_BACKEND": "file", "DYN_REQUEST_PLANE": "tcp", "DYN_EVENT_PLANE": "zmq"}
+    return [
+        "env",
+        f"DYN_FILE_KV={folder}/dynamo",
+        *(f"{name}={value}" for name, value in planes.items()),
+        *(f"DYN_{name}_HOST=127.0.0.1" for name in hosts),
+    ]
+
+
+def dynamo_worker(folder, mode, role, *options):
+    # Given a name, Dynamo would download all of the model's files.
+    model = Path(try_to_load_from_cache(MODEL, "config.json")).parent
+    command = [
+        _SERVE,
+        "dynamo",
+        "--model",
+        model,
+        "--disaggregation-mode",
+        mode,
+        *options,
+        *_connector(role, name="NeuronNixlConnector"),
+    ]
+    return Server(folder, lambda port: [*_dynamo(folder), f"DYN_SYSTEM_PORT={port}", *command])
+
+
+def dynamo_frontend(folder):
+    return Server(folder, lambda port: [*_dynamo(folder), sys.executable, "-m", "dynamo.frontend", "--http-port", port])
 
 
 def proxy(folder, prefills, decodes, *options):

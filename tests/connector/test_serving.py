@@ -215,3 +215,26 @@ def test_the_sides_are_sharded_differently(launch, expected, ours, theirs):
     decode = launch(servers.vllm, "kv_consumer", theirs, env={"VLLM_KV_CACHE_LAYOUT": "BLNHC"})
     proxy = launch(servers.proxy, [prefill.ready()], [decode.ready()], "--no-streaming").ready()
     gives_the_same_tokens(proxy, prefill, [decode], expected)
+
+
+@pytest.mark.slow
+def test_dynamo_serves_them(launch):
+    pytest.importorskip("dynamo._core", reason="Dynamo's runtime is installed only beside the vLLM that it pins")
+    prefill = launch(servers.dynamo_worker, "prefill", "kv_producer")
+    decode = launch(servers.dynamo_worker, "decode", "kv_consumer", "--block-size", 32)
+    prefill.ready(), decode.ready()
+    frontend = launch(servers.dynamo_frontend).ready()
+    chat = {"model": servers.MODEL, "temperature": 0, "max_tokens": 10}
+
+    def is_disaggregated():
+        """The frontend learns of its workers one by one."""
+        question = {"role": "user", "content": "What is the capital of France?"}
+        salted = {"role": "system", "content": f"You are assistant {secrets.token_hex(4)}."}
+        status, text = frontend.post(chat | {"messages": [salted, question]}, "/v1/chat/completions")
+        assert status != 200 or "Paris" in text
+        return status == 200 and decode.metric("vllm:kvferry_transfers_total", ending="received")
+
+    wait_for(is_disaggregated)
+    before = decode.computed()
+    assert is_disaggregated()
+    wait_for(lambda: decode.computed() - before == 1 and prefill.is_empty())

@@ -21,6 +21,8 @@ if [ ! -e "$prefix/installed" ]; then
     heavy='^(xgrammar|compressed-tensors)'
     grep -vE "$heavy" "$prefix/portable.txt" | install -r - apache-tvm-ffi loguru pytest pytest-xdist
     grep -E "$heavy" "$prefix/portable.txt" | install --no-deps -r - ai-dynamo==1.6.1 vllm-router==0.1.17
+    # Dynamo's runtime works with the one vLLM that it pins.
+    [ "$version" != 0.31.0 ] || install ai-dynamo-runtime==1.6.1 'kubernetes<33' redis zstandard uvloop
     install --no-deps --editable tests/connector/rig
     "$prefix/bin/hf" download HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors' >&2
     touch "$prefix/installed"

@@ -1,6 +1,7 @@
 """vLLM's CPU platform, less what needs compiled code."""
 
 import os
+import sys
 
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
@@ -29,6 +30,7 @@ class PlainCpu(CpuPlatform):
         vllm_config.kernel_config.enable_jit_warmup = False
         executor = vllm_config.parallel_config.distributed_executor_backend
         super().check_and_update_config(vllm_config)
-        # Each process that is spawned imports vLLM again. Nothing here has OpenMP threads, so fewer and forked will do.
+        # A spawned process imports vLLM again. Fewer will do, and forked ones, except beside Dynamo's threads.
         vllm_config.parallel_config.distributed_executor_backend = executor
-        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+        if "dynamo" not in sys.modules:
+            os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
