@@ -4,7 +4,7 @@ import pytest
 from vllm import ModelRegistry
 
 from weightless import models
-from weightless.engine import draft, hand_over, needs_hook, prompt
+from weightless.engine import draft, drain, hand_over, needs_hook, prompt
 
 LAYOUTS = ["LBNHC", "LBHNC", "LHBNC", "BLNHC", "BLHNC", "BHLNC"]
 
@@ -76,6 +76,14 @@ def test_deepseek_v32_index_pages_move_whole(pair, dtype):
 def test_windows(pair, model, prefill, decode):
     # Around the lengths at which a window or a chunk starts a block.
     serves(*pair(model, prefill, decode, blocks=256), lengths=(2, 128, 191, 192, 193, 194, 300, 270, 700))
+
+
+def test_a_block_that_a_window_starts_inside_is_no_later_requests_hit(pair):
+    prefill, decode = pair(models.WINDOWS, {"block_size": 16}, {"block_size": 64}, blocks=256)
+    assert hand_over(prefill, decode, prompt(300, seed=1)) == 299
+    request = decode.add(prompt(270, seed=1))
+    drain(decode)
+    assert decode.began_at[request] == [0]
 
 
 @needs_hook("get_loaded_kv_cache_group_ids")
