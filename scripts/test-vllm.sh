@@ -13,6 +13,13 @@ esac
 
 for version in "${versions[@]}"; do
     python=$(tests/connector/rig/install.sh "$version")/bin/python
-    HF_HUB_OFFLINE=1 "$python" -m pytest -q -rs --disable-warnings -n 2 --dist loadfile -m "$marks" tests/connector
+    pytest=(env HF_HUB_OFFLINE=1 "$python" -m pytest -q -rs --disable-warnings -m "$marks")
+    # Side by side, because a server that starts uses one core.
+    "${pytest[@]}" tests/connector --ignore tests/connector/test_serving.py >target/vllm-tests.log 2>&1 &
+    failed=0
+    "${pytest[@]}" tests/connector/test_serving.py || failed=1
+    wait $! || failed=1
+    cat target/vllm-tests.log
+    ((!failed)) || exit 1
     [ -n "$marks" ] || "$python" tests/connector/idle_step.py
 done

@@ -263,6 +263,7 @@ def test_a_decode_serves_a_restarted_prefill(start):
 
 @pytest.mark.parametrize("model", [MODEL, models.WINDOWS, models.LFM2], ids=["attention", "windows", "hybrid"])
 @pytest.mark.parametrize("overlap", [{}, {"async_scheduling": True}], ids=["sync", "async"])
+@pytest.mark.slow
 def test_crowded_engines_with_aborts_read_only_right_bytes_and_end_empty(pair, model, overlap):
     options = {
         "max_num_batched_tokens": 96,

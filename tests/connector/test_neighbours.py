@@ -68,6 +68,7 @@ def test_what_a_prefill_finds_in_its_offload_tier_is_sent_too(pair, beside_offlo
 
 
 @pytest.mark.parametrize("in_the_tier", [False, True], ids=["pool", "tier"])
+@pytest.mark.slow
 def test_a_hit_of_21760_tokens_against_blocks_of_12288(pair, beside_offload, in_the_tier):
     prefill, decode = pair(
         models.KIMI_K3,

@@ -17,6 +17,7 @@ def serves(prefill, decode, lengths=(2, 193, 700), held_back=1):
 
 
 @pytest.mark.parametrize(("ours", "theirs"), list(zip(LAYOUTS, LAYOUTS[1:] + LAYOUTS[:1], strict=True)))
+@pytest.mark.slow
 def test_every_layout_feeds_another(pair, ours, theirs):
     serves(*pair(models.LLAMA, {"layout": ours, "block_size": 16}, {"layout": theirs, "tp": 2, "block_size": 48}))
 
@@ -37,11 +38,13 @@ def test_every_layout_feeds_another(pair, ours, theirs):
         pytest.param(models.LLAMA | {"num_key_value_heads": 2}, {"tp": 4, "dcp": 2}, {"tp": 1}, id="gqa-dcp"),
     ],
 )
+@pytest.mark.slow
 def test_grouped_query_attention(pair, model, prefill, decode):
     serves(*pair(model, prefill, decode))
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [(8, 4), (4, 8), (8, 8), (4, 4)])
+@pytest.mark.slow
 def test_minimax_m3_with_an_fp8_cache_beside_a_bf16_index(pair, prefill, decode):
     serves(*pair(models.MINIMAX_M3, {"tp": prefill}, {"tp": decode}, kv_cache_dtype="fp8", block_size=128, blocks=24))
 
@@ -60,6 +63,7 @@ def test_kimi_k25_latents(pair, prefill, decode):
 
 
 @pytest.mark.parametrize("dtype", ["auto", "fp8_ds_mla"])
+@pytest.mark.slow
 def test_deepseek_v32_index_pages_move_whole(pair, dtype):
     serves(*pair(models.DEEPSEEK_V32, {"tp": 2}, {"tp": 1}, kv_cache_dtype=dtype, block_size=64))
 
@@ -73,6 +77,7 @@ def test_deepseek_v32_index_pages_move_whole(pair, dtype):
         pytest.param({"disable_hybrid_kv_cache_manager": True}, {"block_size": 32}, id="prefill-keeps-all"),
     ],
 )
+@pytest.mark.slow
 def test_windows(pair, model, prefill, decode):
     # Around the lengths at which a window or a chunk starts a block.
     serves(*pair(model, prefill, decode, blocks=256), lengths=(2, 128, 191, 192, 193, 194, 300, 270, 700))
@@ -105,6 +110,7 @@ def test_the_rows_before_a_window_are_zeroed_where_vllm_needs_that(pair):
         pytest.param(models.LFM2, {"tp": 2}, {"tp": 1}, id="short-conv"),
     ],
 )
+@pytest.mark.slow
 def test_recurrent_state(pair, model, prefill, decode, caching):
     if model["architectures"][0] not in ModelRegistry.get_supported_archs():
         pytest.skip("this vLLM has dropped the model")
@@ -127,11 +133,13 @@ KIMI_K3 = {"kv_cache_dtype": "fp8", "max_model_len": 32768, "max_num_batched_tok
         pytest.param({"tp": 4, "dcp": 2}, {"tp": 6, "dcp": 3, "conv_order": "DS"}, id="tp4-tp6"),
     ],
 )
+@pytest.mark.slow
 def test_kimi_k3(pair, prefill, decode):
     serves(*pair(models.KIMI_K3, prefill, decode, enable_prefix_caching=True, **KIMI_K3), lengths=(3, 12400, 13000))
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(4, 4), (4, 7), (7, 0), (0, 4)])
+@pytest.mark.slow
 def test_kimi_k3_sides_may_draft_differently(pair, ours, theirs):
     prefill, decode = (draft("dspark", models.DSPARK, tokens) if tokens else {} for tokens in (ours, theirs))
     if not ours:
