@@ -3,6 +3,8 @@
 # Usage: test-vllm.sh          a short run on the newest tested vLLM
 #        test-vllm.sh full     every test, on each tested vLLM, and the benchmark
 set -euo pipefail
+# Without its byte code, every process compiles vLLM again.
+unset PYTHONDONTWRITEBYTECODE
 cd "$(dirname "$0")/.."
 
 case ${1:-short} in

@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
 # Serves the small model on this CPU, on loopback only. Usage: serve.sh PORT|dynamo [more options]
 set -euo pipefail
+# Without its byte code, every process compiles vLLM again.
+unset PYTHONDONTWRITEBYTECODE
 export VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo
 export VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1
 model=HuggingFaceTB/SmolLM2-135M-Instruct
