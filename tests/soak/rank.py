@@ -108,7 +108,7 @@ class Rank:
     def cancel(self, number, is_offer):
         self.agent.cancel(str(number))
         if is_offer and number in self.live:
-            table, tokens, started = self.live[number]
+            table, _, started = self.live[number]
             self.pool.give_back(table)
             self.live[number] = ([], range(0), started)
 
