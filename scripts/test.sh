@@ -4,9 +4,12 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+# Beside the build, since it mostly downloads.
+[ -x .venv/bin/pip ] || python3 -m venv .venv
+.venv/bin/pip install --quiet --no-compile '.[test]' &
+cargo test --locked --workspace --no-run
+wait $!
+
 cargo test --locked --workspace
 ffi/c/check.sh
-
-[ -x .venv/bin/pip ] || python3 -m venv .venv
-.venv/bin/pip install --quiet '.[test]'
 PATH=$PWD/.venv/bin:$PATH pytest -q -rs

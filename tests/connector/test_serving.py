@@ -142,13 +142,11 @@ class TestOnePrefillAndOneDecode:
             return "aborted"
 
         with ThreadPoolExecutor(6) as clients:
-            assert set(clients.map(client, range(200))) == {"served", "aborted"}
+            endings = list(clients.map(client, range(200)))
+        assert set(endings) == {"served", "aborted"}
         # An abort between the prefill's end and its answer loses the ticket, and then only the lease frees the blocks.
         wait_for(lambda: prefill.is_empty() and decode.is_empty(), 90)
-        for engine in (prefill, decode):
-            print(
-                *(line for line in engine.get("/metrics").splitlines() if "kvferry_transfers_total{" in line), sep="\n"
-            )
+        assert prefill.metric("vllm:kvferry_transfers_total", ending="expired") < endings.count("aborted") / 5
 
     @pytest.mark.slow
     def test_each_survives_the_other_being_killed(self, trio, expected):
