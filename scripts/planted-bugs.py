@@ -57,8 +57,8 @@ BUGS: dict[str, tuple[str, str, str]] = {
     ),
     "keep a failed rail's key valid": (
         "transport/rdma/link/health.rs",
-        "if !window.revoke() {",
-        "std::mem::forget(window); if false {",
+        "pair.fenced = role.verb == Verb::Write;\n                self.say(Note::Down { ends, cause });",
+        "",
     ),
     "trust staging that got a revoked key": (
         "transport/rdma/link/health.rs",

@@ -62,6 +62,7 @@ pub(crate) struct Adapter {
     /// Its node in `/dev/infiniband`, if this process is known not to have it.
     pub missing_node: Option<String>,
     /// How AWS's driver reaches GPU memory: empty if it cannot, and `None` with other drivers.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the doctor shows it"))]
     pub p2p: Option<String>,
 }
 

@@ -23,7 +23,10 @@ impl World {
         if self.scenario.has(Fault::Garbage) {
             return;
         }
-        assert!(!matches!(code, Some(Code::Protocol | Code::System)), "the two ends are out of step: {event:?}");
+        assert!(
+            !matches!(code, Some(Code::Protocol | Code::System | Code::Closed)),
+            "the two ends are out of step: {event:?}"
+        );
         assert!(!request.must_succeed || good.contains(&event.kind), "no fault explains {event:?} of {request:?}");
         if event.kind == Ending::Expired || code == Some(Code::Timeout) {
             let timeout = request.timeouts[usize::from(!live.sending)];
