@@ -8,7 +8,8 @@ fail() {
     exit 1
 }
 
-cargo build --locked -p kvferry-c
+# The same build as the Python package makes.
+cargo build --locked -p kvferry -p kvferry-c
 lib=$(realpath "${CARGO_TARGET_DIR:-target}/debug")
 out=$(mktemp -d)
 trap 'rm -rf "$out"' EXIT
