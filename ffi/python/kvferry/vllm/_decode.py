@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,8 @@ class Decode:
         self._claimed: set[Ticket] = set()
         # An offer is read once. Other requests with its ticket wait, and then find the blocks in the prefix cache.
         self._followers: dict[str, Ticket] = {}
+        # A first choice may have loaded before its siblings come.
+        self._recent: deque[tuple[str, Ticket]] = deque(maxlen=1024)
 
     def arrive(self, request: Any) -> None:
         if not asks(request, "do_remote_prefill"):
@@ -45,13 +48,19 @@ class Decode:
             logger.warning("the kv_transfer_params of request %r are refused: %s", request.request_id, error)
             self._claims[request.request_id] = _Claim(None, request.num_prompt_tokens - 1)
             return
-        if ticket in self._claimed or _request.eldest_sibling(request):
+        if ticket in self._claimed or self._is_younger(request, ticket):
             self._followers[request.request_id] = ticket
             return
         held_back = max(ticket.held_back, _request.held_back(self._config))
         self._claims[request.request_id] = _Claim(ticket, request.num_prompt_tokens - held_back)
         self._claimed.add(ticket)
+        self._recent.append((request.request_id, ticket))
         self._step.before.append(Hold(ticket))
+
+    def _is_younger(self, request: Any, ticket: Ticket) -> bool:
+        """Its first choice has had the ticket, here or on another data-parallel replica."""
+        eldest = _request.eldest_sibling(request)
+        return eldest is not None and (_request.is_surely_younger(request) or (eldest, ticket) in self._recent)
 
     def tokens_to_load(self, request: Any, hit: int) -> int | None:
         """None while it must wait."""

@@ -52,7 +52,8 @@ class Prefill:
         if not self._config.kv_transfer_config.is_kv_producer:
             logger.warning("request %r is for a prefill, but this engine's kv_role is kv_consumer", request.request_id)
             return
-        if eldest := self._handoffs.get(_request.eldest_sibling(request) or ""):
+        eldest = self._handoffs.get(_request.eldest_sibling(request) or "")
+        if eldest and eldest.request.arrival_time == request.arrival_time:
             self._shared[request.request_id] = eldest
             return
         tokens = request.num_prompt_tokens - self._held_back

@@ -12,9 +12,17 @@ def held_back(config: Any) -> int:
 
 
 def eldest_sibling(request: Any) -> str | None:
-    """With `n` above 1, the children "0_id", "1_id", ... come in that order, with the same `kv_transfer_params`."""
+    """The id of the request's first choice, if it is a later one. A client's own id may look the same.
+
+    With `n` above 1, the children "0_id", "1_id", ... come in that order, with one arrival time and equal parameters.
+    """
     younger = re.fullmatch(r"[1-9][0-9]*_(.+)", request.request_id, re.DOTALL)
     return f"0_{younger[1]}" if younger else None
+
+
+def is_surely_younger(request: Any) -> bool:
+    """vLLM's endpoints that take `n` start every id with a word of their own, so a number before it is vLLM's too."""
+    return re.match(r"[1-9][0-9]*_(cmpl|chatcmpl|generate-tokens)-", request.request_id) is not None
 
 
 def reads_no_cache(request: Any) -> bool:
