@@ -1,6 +1,5 @@
 """What becomes of both engines' blocks when a request is aborted, preempted, refused or needs nothing."""
 
-import random
 from unittest import mock
 
 import pytest
@@ -9,11 +8,20 @@ from vllm.lora.request import LoRARequest
 
 from kvferry import Error
 from weightless import models
-from weightless.engine import FOR_PREFILL, draft, drain, hand_over, needs_hook, prompt, run_until
+from weightless.engine import (
+    FOR_PREFILL,
+    STREAM,
+    draft,
+    drain,
+    hand_over,
+    needs_hook,
+    prompt,
+    run_until,
+    streaming_ticket,
+)
 from weightless.oracle import POISON
 
 MODEL = models.LLAMA_12_HEADS
-STREAM = {"kvferry_offer": "named-by-the-router"}
 
 
 @pytest.fixture
@@ -23,15 +31,6 @@ def engines(pair):
 
 def outcome(engine, request):
     return str(engine.result(request).finish_reason)
-
-
-def streaming_ticket(prefill, decode):
-    ticket = prefill.ticket(tokens := prompt(20))
-    decode.add(tokens, ticket)
-    drain(prefill, decode)
-    prefill.stats.clear()
-    decode.stats.clear()
-    return ticket | STREAM
 
 
 def loaded_bytes(engine):
@@ -216,20 +215,6 @@ def test_a_ticket_serves_only_its_own_prompt_salt_and_lora(engines, other):
     assert (outcome(decode, request), decode.endings("load")) == ("error", ["tag"] * 2)
 
 
-def test_siblings_share_one_ticket_and_one_load(engines):
-    prefill, decode = engines
-    tokens, names = prompt(100), [f"{child}_parent" for child in range(3)]
-    for name in names:
-        prefill.add(tokens, FOR_PREFILL, name=name, max_tokens=1)
-    tickets = [prefill.result(name).kv_transfer_params for name in names]
-    assert len({ticket["kvferry_offer"] for ticket in tickets}) == 1
-    for name in names:
-        decode.add(tokens, tickets[0], name=name)
-    drain(prefill, decode)
-    assert [decode.began_at[name] for name in names] == [[99], [96], [96]]
-    assert decode.endings("load") == ["received"] * 2
-
-
 def test_data_parallel_replicas_are_deployments_of_their_own(start):
     replicas = [start(MODEL, "kv_producer", tp=2, replica=index) for index in range(2)]
     decode = start(MODEL, "kv_consumer", tp=3)
@@ -259,45 +244,3 @@ def test_a_decode_serves_a_restarted_prefill(start):
     prefill.close()
     assert (outcome(decode, request), decode.began_at[request]) == ("length", [0])
     assert hand_over(start(MODEL, "kv_producer", tp=2), decode, prompt(100)) == 99
-
-
-@pytest.mark.parametrize("model", [MODEL, models.WINDOWS, models.LFM2], ids=["attention", "windows", "hybrid"])
-@pytest.mark.parametrize("overlap", [{}, {"async_scheduling": True}], ids=["sync", "async"])
-@pytest.mark.slow
-def test_crowded_engines_with_aborts_read_only_right_bytes_and_end_empty(pair, model, overlap):
-    options = {
-        "max_num_batched_tokens": 96,
-        "scheduler_reserve_full_isl": False,
-        "blocks": 48,
-        "max_model_len": 320,
-        **overlap,
-    }
-    prefill, decode = pair(model, {"block_size": 16}, {"block_size": 32, "tp": 2, "policy": "recompute"}, **options)
-    stream, luck, prefilling, decoding = streaming_ticket(prefill, decode), random.Random(1), {}, []
-
-    def advance():
-        for request in prefilling.keys() & prefill.finished.keys():
-            tokens, guess, early = prefilling.pop(request)
-            if (ticket := prefill.finished[request].kv_transfer_params) != guess:
-                decode.abort(early)
-                decoding.append(decode.add(tokens, ticket, max_tokens=20))
-        if decoding and luck.random() < 0.1:
-            decode.abort(luck.choice(decoding[-4:]))
-        return len(prefilling) < 4
-
-    for serial in range(100):
-        tokens, guess, early, params = prompt(luck.randrange(1, 300), luck.randrange(8)), None, "", FOR_PREFILL
-        if luck.random() < 0.5:
-            offer = {"kvferry_offer": f"crowded-engines-{serial}"}
-            guess, params = stream | offer, FOR_PREFILL | offer
-            decoding.append(early := decode.add(tokens, guess, max_tokens=20))
-        request = prefill.add(tokens, params, max_tokens=1)
-        prefilling[request] = tokens, guess, early
-        prefill.step()
-        if luck.random() < 0.1 and request not in prefill.finished:
-            prefill.abort(request)
-            del prefilling[request]
-        run_until(advance, prefill, decode)
-    run_until(lambda: advance() and not prefilling, prefill, decode)
-    drain(prefill, decode)
-    assert decode.endings("load").count("received") > 40

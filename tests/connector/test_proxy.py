@@ -100,6 +100,27 @@ def test_the_decode_is_called_again_after_the_prefill_restarts(deploy):
     assert source_of(proxy.post(BODY)) == "restarted"
 
 
+def test_a_prefill_that_answers_from_several_replicas_is_not_streamed(deploy):
+    proxy, (prefill,), _ = deploy()
+    for replica in "abab":
+        prefill.answer = prefill_at(replica)
+        assert source_of(proxy.post(BODY)) == replica
+    assert ["kvferry_offer" in body["kv_transfer_params"] for body in prefill.bodies] == [False, True, True, False]
+
+
+def test_the_decode_is_called_again_after_a_stream_is_given_up(deploy):
+    proxy, (prefill,), (decode,) = deploy()
+    proxy.post(BODY)
+
+    def once_the_decode_has_failed(_):
+        servers.wait_for(lambda: len(decode.bodies) == 2, 20)
+        return prefill_at("prefill 0")({})
+
+    prefill.answer = once_the_decode_has_failed
+    decode.answer = lambda ticket: (200 if ticket["kvferry_offer"] == "its own" else 500, ticket)
+    assert source_of(proxy.post(BODY)) == "prefill 0"
+
+
 def test_several_servers_share_the_load_and_a_dead_one_is_passed_over(deploy):
     proxy, prefills, decodes = deploy(2, 3)
     assert sorted(source_of(proxy.post(BODY)) for _ in range(6)) == ["prefill 0"] * 3 + ["prefill 1"] * 3

@@ -2,7 +2,7 @@
 
 Once a prefill has answered one request, the proxy can write its next tickets itself. It then calls the decode at the
 same time, so that finished chunks move while later ones compute. If the prefill's own ticket turns out to differ, as
-after a restart or a preemption, the decode is called again with that.
+after a restart, a preemption or a wait for blocks, the decode is called again with that.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import contextlib
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -32,8 +32,18 @@ class _Server:
     busy: int = 0
     last_used: float = 0.0
     avoid_until: float = 0.0
-    # A prefill's last ticket.
+    # A prefill's last ticket, and the sources that its tickets have named.
     ticket: dict[str, Any] | None = None
+    sources: set[str] = field(default_factory=set)
+    has_replicas: bool = False
+
+    def remember(self, ticket: dict[str, Any]) -> None:
+        """A source that comes back is no restart, but one of several replicas, and the next cannot be foretold."""
+        source = ticket["kvferry_source"]
+        if self.ticket and source != self.ticket["kvferry_source"] and source in self.sources:
+            self.has_replicas = True
+        self.ticket = ticket
+        self.sources.add(source)
 
 
 class _Proxy:
@@ -63,7 +73,7 @@ class _Proxy:
 
             asked: dict[str, Any] = {"do_remote_decode": True, "do_remote_prefill": False}
             guess = early = None
-            if self._streaming and prefill.ticket:
+            if self._streaming and prefill.ticket and not prefill.has_replicas:
                 asked["kvferry_offer"] = secrets.token_hex(16)
                 guess = prefill.ticket | {"kvferry_offer": asked["kvferry_offer"]}
                 early = call_decode(guess)
@@ -74,7 +84,7 @@ class _Proxy:
             params = await _params(prefill, reply)
             ticket = {key: value for key, value in params.items() if key.startswith(("kvferry_", "do_remote_"))}
             if "kvferry_source" in ticket:
-                prefill.ticket = ticket
+                prefill.remember(ticket)
             if early and ticket == guess:
                 return await _relay(request, await early)
             calls.close()

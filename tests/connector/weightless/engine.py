@@ -35,6 +35,7 @@ core.freeze_gc_heap = core.enable_envs_cache = lambda: None
 registry._run_in_subprocess = lambda inspect: inspect()
 
 FOR_PREFILL = {"do_remote_decode": True, "do_remote_prefill": False}
+STREAM = {"kvferry_offer": "named-by-the-router"}
 _folders = tempfile.TemporaryDirectory()
 _serials = itertools.count()
 
@@ -206,6 +207,16 @@ def run_until(condition, *engines):
 
 def drain(*engines):
     run_until(lambda: all(engine.is_empty() and not engine.scheduler.has_requests() for engine in engines), *engines)
+
+
+def streaming_ticket(prefill, decode):
+    """Serves one request, to learn what the prefill's tickets look like."""
+    ticket = prefill.ticket(tokens := prompt(20))
+    decode.add(tokens, ticket)
+    drain(prefill, decode)
+    prefill.stats.clear()
+    decode.stats.clear()
+    return ticket | STREAM
 
 
 def hand_over(prefill, decode, tokens, *, streamed=False, **options):

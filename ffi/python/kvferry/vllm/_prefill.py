@@ -7,7 +7,9 @@ streamed offer lacks its last token until then.
 
 from __future__ import annotations
 
+import math
 import secrets
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +24,8 @@ from ._orders import AwaitRelease, Offer, Publish, Step, Withdraw
 from ._ticket import Ticket, asks, nothing_to_load, offer_name
 
 _COMPLETE = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+# Long enough for a decode to take the last chunk of a request that has just finished, and so free its blocks.
+_STALL_SECONDS = 1.0
 
 
 @dataclass
@@ -34,6 +38,7 @@ class _Handoff:
     streamed: bool
     # How many tokens the workers have been told of.
     published: int = 0
+    give_up_at: float = math.inf
 
 
 class Prefill:
@@ -101,6 +106,23 @@ class Prefill:
             else:
                 self._step.after.append(Offer(handoff.offer, tables, self._groups.held(computed), handoff.tag, None))
             handoff.published = computed
+        self._give_up_stalled_streams()
+
+    def _give_up_stalled_streams(self) -> None:
+        """Breaks a deadlock: a stream waits for the blocks of an offer, whose decode waits for those of that stream.
+
+        A running request ends or is preempted whatever the decodes do, so only those yet to begin are in the circle.
+        """
+        handoffs, now = self._handoffs.values(), time.monotonic()
+        waiting = [handoff for handoff in handoffs if handoff.streamed and not handoff.published]
+        if not waiting:
+            return
+        busy = any(handoff.request.status == RequestStatus.RUNNING for handoff in handoffs)
+        for handoff in waiting:
+            handoff.give_up_at = math.inf if busy else min(handoff.give_up_at, now + _STALL_SECONDS)
+            if handoff.give_up_at <= now:
+                logger.warning("request %r cannot begin yet, so it is not streamed", handoff.request.request_id)
+                self._withdraw(handoff)
 
     def _open_stream(self, handoff: _Handoff) -> None:
         if not handoff.published:
