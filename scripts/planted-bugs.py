@@ -31,8 +31,8 @@ BUGS: dict[str, tuple[str, str, str]] = {
     ),
     "reuse staging after a timeout": (
         "protocol/receiver/lanes.rs",
-        "self.jobs.retain(|job| job.rest.key != key);",
-        "self.jobs.retain(|job| job.rest.key != key);"
+        "self.jobs.remove(&key);",
+        "self.jobs.remove(&key);"
         "self.lanes.iter_mut().flatten().for_each(|lane| lane.receiver_done |= lane.chunk.ticket == key);",
     ),
     "accept a read that outlived its lease": (

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs the C programs under AddressSanitizer, linked both ways, and checks the header and the exported symbols.
+# With `instrumented`, the library's own loads and stores are checked too, which takes a build of its own.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -8,9 +9,17 @@ fail() {
     exit 1
 }
 
-# The same build as the Python package makes.
-cargo build --locked -p kvferry -p kvferry-c
-lib=$(realpath "${CARGO_TARGET_DIR:-target}/debug")
+target=${CARGO_TARGET_DIR:-target}
+if [ "${1:-}" = instrumented ]; then
+    host=$(rustc --print host-tuple)
+    RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=address -Zexternal-clangrt" \
+        cargo build --locked -p kvferry-c --target "$host" --target-dir "$target/asan"
+    lib=$(realpath "$target/asan/$host/debug")
+else
+    # The same build as the Python package makes.
+    cargo build --locked -p kvferry -p kvferry-c
+    lib=$(realpath "$target/debug")
+fi
 out=$(mktemp -d)
 trap 'rm -rf "$out"' EXIT
 
@@ -20,8 +29,8 @@ grep -v '^//' ffi/c/kvferry.h | grep -oP '\bkvferry_\w+(?=\()' | sort >"$out/dec
 nm -D --defined-only --format=just-symbols "$lib/libkvferry.so" | sort >"$out/exported"
 diff "$out/declared" "$out/exported" || fail "libkvferry.so must export what kvferry.h declares, and nothing else"
 
-compile=("${CC:-cc}" -std=c11 -g -Wall -Wextra -pedantic -Werror -fsanitize=address -Iffi/c)
-for source in examples/transfer.c ffi/c/tests/misuse.c; do
+compile=("${CC:-cc}" -std=c11 -g -Wall -Wextra -pedantic -Werror -pthread -fsanitize=address -Iffi/c)
+for source in examples/transfer.c ffi/c/tests/*.c; do
     "${compile[@]}" "$source" -o "$out/shared" -L"$lib" -Wl,-rpath,"$lib" -lkvferry
     "${compile[@]}" "$source" -o "$out/static" "$lib/libkvferry.a" -lpthread -ldl -lm
     for linked in shared static; do

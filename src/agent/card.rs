@@ -6,6 +6,7 @@ use crate::layout::Layout;
 use crate::plan::MAX_RANKS;
 use crate::protocol::DeploymentId;
 use crate::transport::Address;
+use crate::transport::control::MAX_FRAME;
 use blake2::{Blake2s256, Digest};
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -47,6 +48,8 @@ impl Card {
 pub(super) struct Deployment {
     pub id: DeploymentId,
     pub cards: Vec<Card>,
+    /// Of the message that carries the cards.
+    pub bytes: usize,
     pub addresses: Vec<Address>,
     pub layouts: Vec<Arc<Layout>>,
 }
@@ -58,6 +61,12 @@ impl Deployment {
             (1..=MAX_RANKS).contains(&ranks),
             Argument,
             "{ranks} cards are given; a deployment has 1 to {MAX_RANKS}"
+        );
+        let bytes = postcard::experimental::serialized_size(&Ok::<_, ()>(&cards)).expect("cards are plain data");
+        ensure!(
+            bytes <= MAX_FRAME,
+            Limit,
+            "the {ranks} cards have {bytes} bytes and the limit is {MAX_FRAME}; declare fewer tensors, or shorter names"
         );
         let (mut hash, mut addresses, mut layouts, mut seen) =
             (Blake2s256::new(), Vec::new(), Vec::new(), HashMap::new());
@@ -74,7 +83,7 @@ impl Deployment {
                 ));
             }
         }
-        Ok(Self { id: hash.finalize().into(), cards, addresses, layouts })
+        Ok(Self { id: hash.finalize().into(), cards, bytes, addresses, layouts })
     }
 }
 

@@ -5,11 +5,12 @@ use crate::Result;
 use crate::error::{ensure, error};
 use crate::layout::{Layout, Tables};
 use crate::plan::Ranges;
+use crate::protocol::{MAX_ID_BYTES, MAX_TAG_BYTES};
 use std::sync::Arc;
 
 const MAX_TOKENS: u64 = 1 << 40;
-const MAX_ID_BYTES: usize = 1024;
-const MAX_TAG_BYTES: usize = 4096;
+/// So that a request's tables fit in one message, whatever they hold.
+const MAX_TABLE_ENTRIES: usize = 1 << 24;
 
 pub(super) fn id(id: &str) -> Result<Arc<str>> {
     let bytes = id.len();
@@ -64,7 +65,17 @@ pub(super) fn request(layout: &Layout, blocks: Blocks, tokens: Tokens) -> Result
         }
         tables.push(table);
     }
-    Ok((tables, ranges))
+    size_of_tables(&tables).map(|()| (tables, ranges))
+}
+
+pub(super) fn size_of_tables(tables: &Tables) -> Result<()> {
+    let entries: usize = tables.iter().flatten().map(|table| table.len()).sum();
+    ensure!(
+        entries <= MAX_TABLE_ENTRIES,
+        Limit,
+        "the request's tables have {entries} entries and the limit is {MAX_TABLE_ENTRIES}; cut them to its tokens"
+    );
+    Ok(())
 }
 
 /// Whether a receive has no use for the offer. A state moves even with an empty range.

@@ -5,6 +5,8 @@ mod check;
 mod config;
 mod destination;
 mod driver;
+#[cfg(test)]
+mod fuzz;
 mod ledger;
 mod progress;
 mod published;
@@ -30,8 +32,8 @@ use crate::{Buffer, Event, Layout, Result, clock};
 use card::{Card, Membership, Source};
 use destination::Overlays;
 use driver::{Command, Fence, Inbox, Input};
-use ledger::{Ledger, Live, Ticket};
-use parking_lot::Mutex;
+use ledger::{Book, Ledger, Live, Ticket};
+use parking_lot::{Mutex, MutexGuard};
 use published::Published;
 use setup::{Joined, Setup};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -44,6 +46,7 @@ use std::time::Duration;
 ///
 /// Only [`new`](Self::new), [`close`](Self::close) and, when asked to, [`poll`](Self::poll) wait. A call that returns an
 /// error has started nothing. Every offer and receive that was taken ends in exactly one [`Event`].
+/// To a forked child, its parent's agent is closed and has no events.
 pub struct Agent {
     layout: Layout,
     overlays: Overlays,
@@ -111,7 +114,7 @@ impl Agent {
 
     /// Makes this agent a rank of a deployment. Every rank passes the same cards, in rank order, once.
     pub fn join(&self, cards: &[impl AsRef<[u8]>]) -> Result<()> {
-        self.ledger.book().check_open()?;
+        self.book()?.check_open()?;
         self.joined.set(Membership::new(&self.card, cards)?)
     }
 
@@ -139,7 +142,7 @@ impl Agent {
     /// Says that more of an offer is computed, and restarts both sides' timeouts.
     /// It does nothing if a streamed offer has lately ended.
     pub fn publish(&self, request: &str, publish: Publish) -> Result<()> {
-        let mut book = self.ledger.book();
+        let mut book = self.book()?;
         book.check_open()?;
         let Some(Live { ticket, published: Some(published), blocks, .. }) = book.live.get_mut(request) else {
             let ended = book.ended_streams.iter().any(|id| **id == *request);
@@ -191,18 +194,23 @@ impl Agent {
     /// Ends a request early. An offer's blocks may be overwritten as soon as this returns, and a receive's after its
     /// event. An unknown or ended request is left alone.
     pub fn cancel(&self, request: &str) {
-        if let Some(live) = self.ledger.book().live.get(request) {
+        if let Ok(book) = self.book()
+            && let Some(live) = book.live.get(request)
+        {
             self.inbox.send(Input::Command(Command::Cancel(live.ticket.key)));
         }
     }
 
     /// Takes the oldest event, waiting up to `timeout` for one. After `close` it returns what is left, and never waits.
     pub fn poll(&self, timeout: Duration) -> Option<Event> {
-        self.ledger.poll(timeout.min(LONGEST))
+        self.check_process().ok().and_then(|()| self.ledger.poll(timeout.min(LONGEST)))
     }
 
     /// Counters and health.
     pub fn stats(&self) -> Stats {
+        if self.check_process().is_err() {
+            return Stats::default();
+        }
         let fabric = self.fabric.as_ref().map(|fabric| fabric.account.line.clone());
         let (rails, book) = (self.fabric.iter().flat_map(|fabric| fabric.rails()).collect(), self.ledger.book());
         Stats { healthy: book.shut.is_none() && self.joined.is_set(), fabric, rails, ..book.stats() }
@@ -210,8 +218,7 @@ impl Agent {
 
     /// Cancels every request. When it returns, all have ended, the pools may be freed and the port is free.
     pub fn close(&self) {
-        // A forked child has the handle, but none of the threads that this waits for.
-        if std::process::id() != self.process {
+        if self.check_process().is_err() {
             return std::mem::forget(self.progress.try_lock().and_then(|mut progress| progress.take()));
         }
         let mut progress = self.progress.lock();
@@ -225,8 +232,23 @@ impl Agent {
         self.device.lock().take();
     }
 
+    /// A forked child has none of the threads, so a lock that one of them held is never freed.
+    fn check_process(&self) -> Result<()> {
+        let owner = self.process;
+        ensure!(
+            std::process::id() == owner,
+            Closed,
+            "the agent belongs to process {owner}; make a new one after a fork"
+        );
+        Ok(())
+    }
+
+    fn book(&self) -> Result<MutexGuard<'_, Book>> {
+        self.check_process().map(|()| self.ledger.book())
+    }
+
     fn check_ready(&self) -> Result<()> {
-        self.ledger.book().check_open()?;
+        self.book()?.check_open()?;
         ensure!(self.joined.is_set(), Argument, "the agent has not joined; call `join` with every rank's card first");
         Ok(())
     }
@@ -244,7 +266,7 @@ impl Agent {
 
     /// Commands are queued under the ledger's lock, so they are in the order that it saw.
     fn start(&self, ticket: Ticket, published: Option<Published>, blocks: u64, command: Command) -> Result<()> {
-        let mut book = self.ledger.book();
+        let mut book = self.book()?;
         book.admit(ticket, published, blocks)?;
         self.inbox.send(Input::Command(command));
         Ok(())

@@ -16,13 +16,17 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 const LISTENER: Token = Token(0);
-const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+/// How many callers are let in before the links have their turn.
+const ACCEPTS_A_TURN: usize = 32;
+/// How long accepting pauses while there are too many strangers, and when it has failed.
+const CROWDED_PAUSE: Duration = Duration::from_millis(2);
+const FAILED_PAUSE: Duration = Duration::from_millis(100);
 
 struct Progress {
     driver: Driver,
     poll: Poll,
     listener: TcpListener,
-    /// When to try again, after the process ran out of descriptors.
+    /// When to go on with the callers that were left waiting.
     accept_again: Option<Instant>,
     setup: Arc<Setup>,
 }
@@ -69,8 +73,8 @@ impl Progress {
 
     fn turn(&mut self, events: &Events, now: Instant) {
         let called = events.iter().any(|event| event.token() == LISTENER);
-        if self.accept_again.take_if(|at| called || *at <= now).is_some() || called {
-            self.accept(now);
+        if called || self.accept_again.is_some_and(|at| at <= now) {
+            self.accept_again = self.accept().map(|pause| now + pause);
         }
         for errand in self.driver.turn(events.iter().map(|event| event.token()), now) {
             match errand {
@@ -105,20 +109,26 @@ impl Progress {
         }
     }
 
-    fn accept(&mut self, now: Instant) {
-        loop {
+    /// Returns how long to pause, unless no caller is left.
+    fn accept(&self) -> Option<Duration> {
+        for _ in 0..ACCEPTS_A_TURN {
+            if !self.setup.sockets.make_room() {
+                return Some(CROWDED_PAUSE);
+            }
             match self.listener.accept() {
                 Ok((socket, caller)) => {
-                    let accept = move |setup: &Setup| setup.accept(socket).map_err(|error| error.within(caller));
+                    let listed = self.setup.sockets.list(socket, self.setup.config.peer_timeout, true);
+                    let accept = move |setup: &Setup| setup.accept(listed?).map_err(|error| error.within(caller));
                     self.aside(accept, |link| Input::Accepted(link.map(|link| link.map(Box::new))));
                 }
-                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return,
+                Err(cause) if cause.kind() == ErrorKind::WouldBlock => return None,
                 Err(cause) => {
                     tracing::warn!("cannot accept a connection: {cause}");
-                    return self.accept_again = Some(now + ACCEPT_RETRY);
+                    return Some(FAILED_PAUSE);
                 }
             }
         }
+        Some(Duration::ZERO)
     }
 
     fn finish(mut self, why: &Error) {

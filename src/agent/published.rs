@@ -48,6 +48,7 @@ impl Published {
             }
             next.tables[group] = Some(table);
         }
+        check::size_of_tables(&next.tables)?;
         next.count(layout, tokens, tensors)?;
         next.check_tables(layout).map(|()| next)
     }

@@ -138,9 +138,9 @@ fn open(config: &Config) -> Result<(Arc<Fabric>, Vec<Fault>)> {
     Ok((software::open(config, topology)?, Vec::new()))
 }
 
-fn with_timeout(socket: TcpStream, config: &Config) -> Result<TcpStream> {
+fn with_timeout(socket: TcpStream, config: &Config) -> Result<Arc<TcpStream>> {
     let timeout = Some(config.peer_timeout);
-    socket.set_read_timeout(timeout).and(socket.set_write_timeout(timeout)).map(|()| socket).map_err(broken)
+    socket.set_read_timeout(timeout).and(socket.set_write_timeout(timeout)).map(|()| socket.into()).map_err(broken)
 }
 
 /// `None` for a stranger, who must not end the wait.

@@ -17,7 +17,7 @@ use crate::error::{ensure, error};
 use std::collections::HashMap;
 
 const MAX_TENSORS: usize = 16_384;
-const MAX_GROUPS: usize = 1024;
+pub(crate) const MAX_GROUPS: usize = 1024;
 
 /// The groups and tensors of one rank.
 #[derive(Clone, Debug, Default, PartialEq)]

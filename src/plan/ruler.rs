@@ -5,8 +5,12 @@ use crate::Result;
 use crate::error::ensure;
 use crate::layout::{Role, Tensor};
 
-/// Bounds the work of pairing two rulers whose axes never line up.
-const MAX_STRETCHES: usize = 1 << 20;
+/// Bounds the work of pairing axes that never line up.
+pub(super) fn check_stretches(count: usize) -> Result<()> {
+    const MOST: usize = 1 << 20;
+    ensure!(count <= MOST, Limit, "its axes split into over {MOST} stretches; merge some");
+    Ok(())
+}
 
 /// The axes of one role, outer to inner, as the digits of an index.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -75,7 +79,7 @@ impl Nest {
 pub(super) fn pair(rulers: [&Ruler; 2], starts: [u64; 2], length: u64) -> Result<Vec<Nest>> {
     let (mut nests, mut done) = (Vec::new(), 0);
     while done < length {
-        ensure!(nests.len() < MAX_STRETCHES, Limit, "its axes split into over {MAX_STRETCHES} stretches; merge some");
+        check_stretches(nests.len() + 1)?;
         let count =
             [0, 1].into_iter().fold(length - done, |most, side| most.min(rulers[side].stretch(starts[side] + done)));
         let offsets = [0, 1].map(|side| rulers[side].offset(starts[side] + done));

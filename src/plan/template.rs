@@ -104,6 +104,7 @@ impl Supply {
         let mut cells = vec![Nest { offsets: tensors.map(|tensor| tensor.origin()), loops: Vec::new() }];
         for (role, starts, length) in roles {
             let nests = ruler::pair(tensors.map(|tensor| Ruler::new(tensor, role)).each_ref(), starts, length)
+                .and_then(|nests| ruler::check_stretches(cells.len() * nests.len()).map(|()| nests))
                 .map_err(|error| error.within(format_args!("tensor {:?}", tensors[0].name)))?;
             cells = cells.iter().flat_map(|cell| nests.iter().map(|nest| cell.times(nest))).collect();
         }

@@ -2,13 +2,16 @@
 
 use super::Key;
 use crate::Error;
-use crate::layout::Tables;
+use crate::layout::{MAX_GROUPS, Tables};
 use crate::plan::{Path, Progress, Ranges};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
+
+pub(crate) const MAX_ID_BYTES: usize = 1024;
+pub(crate) const MAX_TAG_BYTES: usize = 4096;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Message {
@@ -33,6 +36,20 @@ pub(crate) enum ToSender {
     Fetch { lane: usize, chunk: Chunk },
     /// With `confirm`, every byte has been read, and `Confirmed` or `Refused` answers.
     Ack { ticket: Key, moved: Tally, confirm: bool },
+}
+
+impl ToSender {
+    /// Whether what the sender would keep of it is within what a call can give.
+    pub fn fits(&self) -> bool {
+        let wish_fits = |wish: &Wish| {
+            wish.tokens.len() <= MAX_GROUPS && wish.tag.as_ref().is_none_or(|tag| tag.len() <= MAX_TAG_BYTES)
+        };
+        match self {
+            Self::Hold { offer, .. } | Self::Release { offer, .. } => offer.len() <= MAX_ID_BYTES,
+            Self::Open { offer, wish, .. } => offer.len() <= MAX_ID_BYTES && wish.as_ref().is_none_or(wish_fits),
+            Self::Fetch { .. } | Self::Ack { .. } => true,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

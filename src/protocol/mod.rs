@@ -9,14 +9,16 @@ mod message;
 mod pairing;
 mod receiver;
 mod sender;
+#[cfg(test)]
+mod tests;
 mod timers;
 mod tombstones;
 
 pub(crate) use action::{Action, Key, Load, MoveId, Outcome};
 pub use event::{Ending, Event, Report};
 #[cfg(test)]
-pub(crate) use message::ToSender;
-pub(crate) use message::{Message, Snapshot, Wish};
+pub(crate) use message::{Chunk, ToReceiver, ToSender};
+pub(crate) use message::{MAX_ID_BYTES, MAX_TAG_BYTES, Message, Snapshot, Wish};
 pub(crate) use pairing::{DeploymentId, End, LinkId, Pairing, Part, Way};
 pub(crate) use receiver::{Order, Receiver, Session};
 pub(crate) use sender::{Sender, Terms};

@@ -24,7 +24,7 @@ pub fn every_way() -> Vec<Config> {
 }
 
 /// `KVFERRY_TEST_AGENTS` lists the settings of each RDMA transport that can run here.
-pub fn every_way_in_json() -> Vec<Value> {
+fn every_transport_in_json() -> Vec<Value> {
     static SKIPPED: Once = Once::new();
     let fabrics = std::env::var("KVFERRY_TEST_AGENTS").unwrap_or_else(|_| {
         SKIPPED.call_once(|| crate::support::skipped("efa and roce, which tests/fabrics.sh provides"));
@@ -32,8 +32,17 @@ pub fn every_way_in_json() -> Vec<Value> {
     });
     let mut agents = vec![json!({"transport": "loopback"}), json!({"transport": "tcp"})];
     agents.extend(serde_json::from_str::<Vec<Value>>(&fabrics).unwrap());
+    agents
+}
+
+/// Each with the mode and the paths that it chooses.
+pub fn every_transport() -> Vec<Config> {
+    every_transport_in_json().iter().map(|agent| config(&agent.to_string())).collect()
+}
+
+pub fn every_way_in_json() -> Vec<Value> {
     let mut ways = Vec::new();
-    for agent in agents {
+    for agent in every_transport_in_json() {
         let unpacked: &[_] = match (agent["transport"].as_str(), agent["provider"].as_str()) {
             (Some("loopback"), _) => &[("read", "mapped"), ("read", "direct")],
             (Some("efa"), Some("tcp")) => &[],

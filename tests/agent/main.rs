@@ -1,17 +1,22 @@
 //! The promises, through the public interface, between agents of one process.
 
+mod child;
 mod endings;
 mod engine;
 mod fabrics;
 mod gpu;
+mod limits;
 mod mapping;
 mod members;
 mod mistakes;
 mod peers;
+mod plain;
 mod processes;
 mod proxy;
 mod refusals;
+mod stragglers;
 mod streaming;
+mod strides;
 #[path = "../support/mod.rs"]
 mod support;
 mod ways;

@@ -67,6 +67,37 @@ fn a_restarted_prefill_is_a_new_peer_and_its_old_identity_fails_at_once() {
 }
 
 #[test]
+fn a_restarted_decode_is_served_in_its_new_shape_and_what_the_old_one_claimed_fails() {
+    let (mut prefill, mut old) = (Engine::new(&gqa(2, 4, 8), &tp(2)), Engine::new(&gqa(2, 4, 8), &tp(1)));
+    let listen = config(&format!(r#"{{"listen": "{}"}}"#, old.address()));
+    prefill.offer("claimed", 40);
+    old.each(|agent| agent.hold("claimed", &prefill.address(), crate::engine::PATIENCE).unwrap());
+    transfer(&mut prefill, &mut old, "later on the same links", 0..1);
+    drop(old);
+    prefill.ends(2, Ending::Failed);
+    let mut new = Engine::with(&gqa(2, 4, 8), &Shape { block: 32, blocks: 7, ..tp(1) }, &listen);
+    new.receive("claimed", &prefill.address(), 0..40);
+    new.fails(Code::OfferEnded, &["\"claimed\" has failed"]);
+    transfer(&mut prefill, &mut new, "second", 0..40);
+}
+
+#[test]
+fn two_replicas_a_side_have_twelve_endpoints_and_each_link_reaches_its_rank() {
+    let [mut prefills, mut decodes] = [4, 2].map(|ranks| [(); 2].map(|()| Engine::new(&gqa(1, 4, 8), &tp(ranks))));
+    let ranks = prefills.iter().chain(&decodes).flat_map(|engine| &engine.ranks);
+    assert_eq!(ranks.map(|rank| rank.agent.address()).collect::<std::collections::HashSet<_>>().len(), 12);
+    for (from, to) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+        transfer(&mut prefills[from], &mut decodes[to], &format!("{from} to {to}"), 0..40);
+    }
+    for rank in decodes.iter().flat_map(|engine| &engine.ranks) {
+        let links = rank.agent.stats().links;
+        let reaches =
+            |link: &kvferry::LinkStats| prefills.iter().any(|to| to.ranks[link.rank].agent.address() == link.address);
+        assert!(links.len() == 8 && links.iter().all(reaches), "{links:?}");
+    }
+}
+
+#[test]
 fn losing_one_prefill_rank_fails_the_receive_and_frees_the_others() {
     let (mut prefill, mut decode) = (Engine::new(&gqa(2, 4, 8), &tp(2)), Engine::new(&gqa(2, 4, 8), &tp(1)));
     prefill.ranks[0].offer_with("r", 40, |_| ());

@@ -1,68 +1,17 @@
-//! A prefill in a process of its own: how its pool is reached, and what its stop or death does.
+//! A prefill in a process of its own: how its pool is reached, and what its stop or death does. And `fork`.
 
-use crate::engine::{Engine, QUIET, config, every_way_in_json};
-use crate::oracle::{Shape, Spec, gqa, tp};
+use crate::child::{Model, Prefill};
+use crate::engine::{Engine, PATIENCE, QUIET, config, eventually, every_way_in_json, transfer};
 use crate::support::pool::Kind;
 use kvferry::{Code, Config, Ending, Path, Report};
-use rustix::process::{Pid, Signal};
-use std::io::{BufRead, BufReader, Lines, Write};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use rustix::process::Signal;
 
-const KIND: &str = "KVFERRY_TEST_PREFILL";
-
-/// Pieces of 32 KiB, in more allocations than are handed over at once.
-fn model() -> (Vec<Spec>, Shape) {
-    (gqa(35, 8, 64), Shape { blocks: 6, axes: "block kv token head dim".into(), ..tp(1) })
-}
-
-/// The child's side: it offers each request that it reads, and then prints its address.
-#[test]
-#[ignore = "the other tests run it as their prefill"]
-fn prefill() {
-    let Ok(kind) = std::env::var(KIND) else { return };
-    let (kind, settings): (Kind, String) = serde_json::from_str(&kind).unwrap();
-    let mut engine = Engine::within(&[kind], &model().0, &model().1, &config(&settings));
-    for request in std::io::stdin().lines() {
-        engine.offer(&request.unwrap(), 48);
-        println!("offered at {}", engine.address());
-    }
-}
-
-struct Prefill(Child, Lines<BufReader<ChildStdout>>);
-
-impl Prefill {
-    fn new(kind: Kind) -> Self {
-        Self::with(kind, "{}")
-    }
-
-    fn with(kind: Kind, settings: &str) -> Self {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command
-            .args(["--exact", "processes::prefill", "--ignored", "--nocapture"])
-            .env(KIND, serde_json::to_string(&(kind, settings)).unwrap());
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let lines = BufReader::new(child.stdout.take().unwrap()).lines();
-        Self(child, lines)
-    }
-
-    fn offer(&mut self, request: &str) -> String {
-        writeln!(self.0.stdin.as_ref().unwrap(), "{request}").unwrap();
-        self.1.find_map(|line| Some(line.unwrap().split_once("offered at ")?.1.to_owned())).unwrap()
-    }
-
-    fn signal(&self, signal: Signal) {
-        rustix::process::kill_process(Pid::from_child(&self.0), signal).unwrap();
-    }
-}
-
-impl Drop for Prefill {
-    fn drop(&mut self) {
-        self.0.kill().and_then(|()| self.0.wait()).unwrap();
-    }
+fn prefill(kind: Kind) -> Prefill {
+    Prefill::new(Model::Wide, kind, "{}")
 }
 
 fn decode(kind: Kind, config: &Config) -> Engine {
-    Engine::within(&[kind], &model().0, &model().1, config)
+    Model::Wide.engine(kind, config)
 }
 
 fn report(prefill: &mut Prefill, mut decode: Engine) -> Report {
@@ -99,14 +48,14 @@ fn each_kind_of_memory_takes_its_best_path_and_the_report_says_why() {
         (Kind::GpuUnshareable, Kind::Gpu, Path::Packed, "no IPC handle"),
         (Kind::Gpu, Kind::Shared, Path::Packed, "in GPU memory and the receiver's in host memory"),
     ] {
-        let report = report(&mut Prefill::new(theirs), decode(ours, &Config::default()));
+        let report = report(&mut prefill(theirs), decode(ours, &Config::default()));
         assert!(report.path == Some(path) && report.why.contains(why), "{theirs:?} to {ours:?}: {report:?}");
     }
 }
 
 #[test]
 fn a_process_that_may_not_trace_its_peer_stages_or_maps_and_says_so() {
-    let (mut ordinary, mut shared) = (Prefill::new(Kind::Ordinary), Prefill::new(Kind::Shared));
+    let (mut ordinary, mut shared) = (prefill(Kind::Ordinary), prefill(Kind::Shared));
     let confined = move || {
         forbid_tracing();
         let staged = report(&mut ordinary, decode(Kind::Ordinary, &Config::default()));
@@ -128,10 +77,11 @@ fn a_process_that_may_not_trace_its_peer_stages_or_maps_and_says_so() {
 #[test]
 fn a_frozen_sender_neither_delays_a_cancel_nor_touches_its_blocks_and_a_dead_one_fails_the_rest() {
     for way in every_way_in_json().iter().map(ToString::to_string) {
-        let (mut prefill, mut decode) = (Prefill::with(Kind::Shared, &way), decode(Kind::Ordinary, &config(&way)));
+        let (mut prefill, mut decode) =
+            (Prefill::new(Model::Wide, Kind::Shared, &way), decode(Kind::Ordinary, &config(&way)));
         let source = prefill.offer("r");
         decode.receive("never offered", &source, 0..48);
-        crate::engine::eventually("linked", || !decode.ranks[0].agent.stats().links.is_empty());
+        eventually("linked", || !decode.ranks[0].agent.stats().links.is_empty());
         decode.receive("r", &source, 0..48);
         std::thread::sleep(std::time::Duration::from_micros(500));
         prefill.signal(Signal::STOP);
@@ -145,4 +95,52 @@ fn a_frozen_sender_neither_delays_a_cancel_nor_touches_its_blocks_and_a_dead_one
         decode.fails(Code::PeerLost, &[&source]);
         decode.assert_exact();
     }
+}
+
+#[test]
+fn blocks_come_back_from_a_push_that_is_aborted_and_whose_prefill_then_dies() {
+    for way in every_way_in_json().iter().filter(|way| way["mode"] == "write") {
+        let rounds = if way["transport"] == "tcp" && way["path"] == "direct" { 100 } else { 2 };
+        let mut decode = Model::Narrow.engine(Kind::Ordinary, &config(&way.to_string()));
+        for round in 0..rounds {
+            let mut prefill = Prefill::new(Model::Narrow, Kind::Ordinary, &way.to_string());
+            let source = prefill.offer("r");
+            decode.each(|agent| agent.hold("r", &source, PATIENCE).unwrap());
+            eventually("linked", || !decode.ranks[0].agent.stats().links.is_empty());
+            decode.receive("r", &source, 0..48);
+            std::thread::sleep(std::time::Duration::from_micros(round * 5));
+            decode.each(|agent| agent.cancel("r"));
+            drop(prefill);
+            decode.ending();
+            decode.ranks[0].accept_memory();
+            decode.ranks[0].free("r");
+            eventually("unlinked", || decode.ranks[0].agent.stats().links.is_empty());
+            decode.assert_exact();
+        }
+        let receives = decode.ranks[0].agent.stats().receives;
+        assert_eq!((receives.live, receives.blocks, receives.ended.values().sum()), (0, 0, rounds));
+    }
+}
+
+#[test]
+fn a_forked_child_is_refused_and_leaves_its_parents_agents_alone() {
+    let [mut prefill, mut decode] = [(); 2].map(|()| Model::Narrow.engine(Kind::Shared, &Config::default()));
+    transfer(&mut prefill, &mut decode, "before", 0..48);
+    prefill.offer("live", 48);
+    let (agent, mut status) = (&prefill.ranks[0].agent, -1);
+    // SAFETY: the child takes no lock but the allocator's, which glibc keeps sound, and ends without destructors.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            let refused = agent.release("live", agent.address()).is_err_and(|error| error.code() == Code::Closed);
+            agent.cancel("live");
+            let inert = agent.poll(PATIENCE).is_none() && !agent.stats().healthy;
+            agent.close();
+            libc::_exit(i32::from(!(refused && inert)));
+        }
+        libc::waitpid(child, &mut status, 0);
+    }
+    assert_eq!(status, 0);
+    decode.receive("live", &prefill.address(), 0..48);
+    decode.ends(1, Ending::Received);
 }

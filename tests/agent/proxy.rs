@@ -2,6 +2,7 @@
 
 use crate::engine::{Engine, config};
 use crate::oracle::{Spec, tp};
+use kvferry::Config;
 use parking_lot::{Condvar, Mutex};
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -22,11 +23,16 @@ pub struct Proxy(Arc<(Mutex<State>, Condvar)>);
 impl Proxy {
     /// A prefill of one rank that advertises the proxy's address.
     pub fn before(model: &[Spec], settings: &str) -> (Self, Engine) {
-        let (listener, mut config) = (TcpListener::bind("127.0.0.1:0").unwrap(), config(settings));
+        Self::before_one(config(settings), |config| Engine::with(model, &tp(1), &config))
+    }
+
+    /// Has `start` make the rank, with settings that put it behind a new proxy.
+    pub fn before_one<T>(mut config: Config, start: impl FnOnce(Config) -> T) -> (Self, T) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         // Each proxy's prefill has a loopback address of its own, so the proxy's port is free there.
         let port = listener.local_addr().unwrap().port();
         (config.listen, config.advertise) = (format!("127.0.0.2:{port}"), Some("127.0.0.1".into()));
-        let (proxy, prefill) = (Self::default(), Engine::with(model, &tp(1), &config));
+        let (proxy, prefill) = (Self::default(), start(config.clone()));
         let shared = proxy.clone();
         std::thread::spawn(move || {
             for caller in listener.incoming().map(Result::unwrap) {
@@ -52,7 +58,9 @@ impl Proxy {
                 } else {
                     shared.1.wait_while(&mut state, |state| state.holding_requests);
                 }
-                state.overheard.extend(&buffer[..count]);
+                if state.overheard.len() < 1 << 20 {
+                    state.overheard.extend(&buffer[..count]);
+                }
                 drop(state);
                 if to.write_all(&buffer[..count]).is_err() {
                     break;

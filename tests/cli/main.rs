@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod fabrics;
+mod fuzz;
 #[allow(dead_code, reason = "other test targets use the rest")]
 #[path = "../support/hosts/mod.rs"]
 mod hosts;

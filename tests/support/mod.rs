@@ -1,6 +1,7 @@
 //! What the unit tests and the tests in this folder share.
 #![allow(dead_code, reason = "each test target uses a part")]
 
+pub mod fuzz;
 pub mod gpu;
 pub mod hosts;
 pub mod oracle;

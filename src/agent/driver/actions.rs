@@ -9,6 +9,9 @@ use crate::transport::Conduit;
 use crate::{Code, Result};
 use std::time::Instant;
 
+/// Each has a thread, and an engine may take its sources from its clients.
+const MAX_DISCOVERIES: usize = 1024;
+
 impl Driver {
     pub(super) fn act(&mut self) {
         let actions: Vec<_> = self.sender.actions.drain(..).chain(self.receiver.actions.drain(..)).collect();
@@ -17,6 +20,13 @@ impl Driver {
 
     fn carry_out(&mut self, action: Action) {
         match action {
+            Action::Discover(source) if self.receiver.discoveries() > MAX_DISCOVERIES => {
+                let error = error!(
+                    Limit,
+                    "cannot call {source}, since {MAX_DISCOVERIES} other sources have yet to answer; check their addresses"
+                );
+                self.inbox.send(Input::Discovered(source, Err(error)));
+            }
             Action::Discover(source) => self.errands.push(Errand::Discover(source)),
             Action::Send(link, message) => self.links.send(link, &message),
             Action::Close(link, why) => drop(self.close(link, why)),

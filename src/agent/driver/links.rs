@@ -10,10 +10,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// A peer hears from us this many times within its patience.
-const BEATS: u32 = 5;
 /// The reads that one link gets before the others have their turn.
-const READS_A_TURN: usize = 16;
+const READS_A_TURN: usize = 4;
 
 struct Link {
     established: Established,
@@ -138,7 +136,7 @@ impl Links {
             if link.heard + self.timeout <= now {
                 silent.push((id, error!(PeerLost, "it has been silent for {:?} (`peer_timeout`)", self.timeout)));
             }
-            let interval = link.established.patience.clamp(Duration::from_millis(100), Duration::from_secs(60)) / BEATS;
+            let interval = link.established.beat_interval();
             // Beats that are nearly due go too, so that all links share one wake-up.
             if link.beat <= now + interval / 2 {
                 link.beat = now + interval;

@@ -1,5 +1,6 @@
 //! The prefill rank's side of bringing links up.
 
+use super::sockets::Listed;
 use super::{Established, Greeting, Hello, PlanSlot, Setup, Welcome, converse, ways};
 use crate::Result;
 use crate::agent::card::{Deployment, Membership};
@@ -9,7 +10,6 @@ use crate::plan::{Plan, Side};
 use crate::protocol::{DeploymentId, End, Pairing, Way};
 use crate::transport::control::{self, Caller, Control};
 use crate::transport::{self, Conduit, Settings};
-use std::net::TcpStream;
 use std::sync::Arc;
 
 /// A decode deployment, and the plan towards it.
@@ -20,9 +20,8 @@ pub(in crate::agent) struct Planned {
 
 impl Setup {
     /// Serves a new connection. Data streams and discoveries give no link.
-    pub fn accept(&self, socket: TcpStream) -> Result<Option<Established>> {
-        let listed = self.sockets.list(&socket, self.config.peer_timeout, true)?;
-        let mut control = match control::answer(socket, &self.secrets)? {
+    pub fn accept(&self, listed: Listed) -> Result<Option<Established>> {
+        let mut control = match control::answer(listed.socket.clone(), &self.secrets)? {
             Caller::Member(control) => *control,
             Caller::Stream(socket, token) => return self.local.switchboard.put_through(socket, &token).map(|()| None),
         };

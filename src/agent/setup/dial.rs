@@ -5,15 +5,20 @@ use crate::agent::card::{Deployment, Membership, Source};
 use crate::error::{ensure, error};
 use crate::memory::Space;
 use crate::plan::{Plan, Rest, Side};
-use crate::protocol::{End, Pairing};
-use crate::transport::control::{self, Control};
+use crate::protocol::{End, Message, Pairing};
+use crate::transport::control::{self, Control, broken};
 use crate::transport::{self, Address, Settings};
 use crate::{Code, Error, Result};
+use crossbeam_channel::RecvTimeoutError;
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 /// How many links come up side by side.
 const AT_ONCE: usize = 16;
+/// Far below the rate at which a prefill reads our cards.
+const CARD_BYTES_A_SECOND: f64 = 10e6;
 
 /// All of this rank's links to one prefill deployment.
 pub(in crate::agent) struct Connected {
@@ -38,31 +43,29 @@ impl Setup {
 
     /// Plans against a prefill deployment, and links to each of its ranks, since losing any one loses them all.
     pub fn connect(&self, prefill: &Deployment) -> Result<Connected> {
-        let own = self.joined.wait(Duration::ZERO)?;
+        let (own, began) = (self.joined.wait(Duration::ZERO)?, Instant::now());
         let plan = Plan::shared(prefill.layouts.clone(), own.deployment.layouts.clone())?;
+        // Each prefill rank makes the same plan before it answers, perhaps on a busier core.
+        let planning = began.elapsed() * 4 + Duration::from_secs_f64(own.deployment.bytes as f64 / CARD_BYTES_A_SECOND);
         let spaces = self.spaces();
         let used = [Space::Host, Space::Gpu].into_iter().filter(|space| spaces.contains(space));
         let rest = used.map(|space| plan.rest(own.rank, |tensor| spaces[tensor] == space)).collect::<Result<_>>()?;
         let link = |rank| {
             let address = &prefill.addresses[rank];
-            let linked = self.link(prefill, rank, &own, &plan);
+            let linked = self.link(prefill, rank, &own, &plan, planning);
             linked.map_err(|error| unreachable(error, format_args!("prefill rank {rank} at {address}")))
         };
-        let mut links = Vec::new();
-        for first in (0..prefill.cards.len()).step_by(AT_ONCE) {
-            std::thread::scope(|scope| {
-                let start = |rank| std::thread::Builder::new().spawn_scoped(scope, move || link(rank));
-                let threads: Vec<_> = (first..prefill.cards.len()).take(AT_ONCE).map(start).collect();
-                threads.into_iter().try_for_each(|thread| {
-                    let thread = thread.map_err(|cause| error!(System, "cannot start a thread to connect: {cause}"))?;
-                    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(|link| links.push(link))
-                })
-            })?;
-        }
-        Ok(Connected { links, rest })
+        Ok(Connected { links: link_all(prefill.cards.len(), link)?, rest })
     }
 
-    fn link(&self, prefill: &Deployment, rank: usize, own: &Membership, plan: &Plan) -> Result<Established> {
+    fn link(
+        &self,
+        prefill: &Deployment,
+        rank: usize,
+        own: &Membership,
+        plan: &Plan,
+        planning: Duration,
+    ) -> Result<Established> {
         let (config, route) = (&self.config, plan.route(rank, own.rank)?);
         let (control, (pairing, conduit, patience)) = self.call(&prefill.addresses[rank], |control| {
             control.say(&Greeting::Link(Hello {
@@ -76,11 +79,13 @@ impl Setup {
                 chunk_bytes: self.chunk_bytes(),
                 timeout: config.peer_timeout,
             }))?;
+            control.socket().set_read_timeout(Some(config.peer_timeout + planning)).map_err(broken)?;
             let wants_cards: bool = control.hear()?;
             if wants_cards {
                 control.say(&own.deployment.cards)?;
             }
             let Welcome { host, chunk_bytes, timeout: patience, spaces: theirs } = control.hear()?;
+            control.socket().set_read_timeout(Some(config.peer_timeout)).map_err(broken)?;
             ensure!(
                 (1..=self.chunk_bytes()).contains(&chunk_bytes),
                 Protocol,
@@ -116,10 +121,40 @@ impl Setup {
         let socket = address.connect(timeout).map_err(|cause| {
             error!(Unreachable, "{cause}; check the address, that the agent runs, and its `listen` and `advertise`")
         })?;
-        let _listed = self.sockets.list(&socket, timeout, false)?;
-        let mut control = control::call(socket, &self.secrets)?;
+        let listed = self.sockets.list(socket, timeout, false)?;
+        let mut control = control::call(listed.socket.clone(), &self.secrets)?;
         converse(&mut control, steps).map(|result| (control, result))
     }
+}
+
+/// Links to each of `ranks`. Those that are up already listen for heartbeats, however long the others take.
+fn link_all(ranks: usize, link: impl Fn(usize) -> Result<Established> + Sync) -> Result<Vec<Established>> {
+    let (next, link) = (&AtomicUsize::new(0), &link);
+    std::thread::scope(|scope| {
+        let (report, reports) = crossbeam_channel::unbounded();
+        for report in std::iter::repeat_n(report, ranks.min(AT_ONCE)) {
+            let own = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&rank| rank < ranks);
+            let work = move || own.map(|rank| (rank, link(rank))).all(|linked| report.send(linked).is_ok());
+            let thread = std::thread::Builder::new().name("kvferry-connect".into()).spawn_scoped(scope, work);
+            thread.map_err(|cause| error!(System, "cannot start a thread to connect: {cause}"))?;
+        }
+        let (mut links, mut beaten) = (BTreeMap::<usize, Established>::new(), Instant::now());
+        loop {
+            let interval = links.values().map(Established::beat_interval).min().unwrap_or(crate::protocol::LONGEST);
+            match reports.recv_deadline(beaten + interval) {
+                Ok((rank, link)) => drop(links.insert(rank, link?)),
+                Err(RecvTimeoutError::Disconnected) => return Ok(links.into_values().collect()),
+                Err(RecvTimeoutError::Timeout) => {
+                    beaten = Instant::now();
+                    for Established { control, .. } in links.values_mut() {
+                        control.push(&Message::Heartbeat);
+                        // The progress thread finds a broken one, with the peer's reason.
+                        let _ = control.flush();
+                    }
+                }
+            }
+        }
+    })
 }
 
 /// A peer that goes away before its link is up was never reached.

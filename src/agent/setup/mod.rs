@@ -4,6 +4,8 @@
 mod accept;
 mod dial;
 mod sockets;
+#[cfg(test)]
+mod tests;
 pub(super) mod ways;
 
 pub(super) use dial::Connected;
@@ -68,6 +70,11 @@ pub(super) struct Established {
 }
 
 impl Established {
+    /// The peer hears from us five times within its patience.
+    pub fn beat_interval(&self) -> Duration {
+        self.patience.clamp(Duration::from_millis(100), Duration::from_secs(60)) / 5
+    }
+
     /// The link's mappings are dropped before its peer sees the end.
     pub fn hang_up(self, why: &Error) -> (Arc<Pairing>, Box<dyn Wire>) {
         let Self { mut control, pairing, conduit, .. } = self;

@@ -4,62 +4,78 @@ use crate::Result;
 use crate::agent::ledger::closed;
 use crate::transport::control::broken;
 use parking_lot::Mutex;
-use std::collections::BTreeMap;
+use rustix::process::{Resource, getrlimit};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
 use std::time::Duration;
 
-/// Past this many callers that have not proved a secret, the oldest is dropped. A member needs one round trip.
-const MAX_STRANGERS: usize = 256;
+/// How many callers may have yet to prove a secret. Each has a thread and a descriptor. A member needs one round trip.
+const MAX_STRANGERS: u64 = 1024;
 
 #[derive(Default)]
 struct State {
     closed: bool,
     next: u64,
-    /// Each with whether its peer is still a stranger.
-    sockets: BTreeMap<u64, (TcpStream, bool)>,
+    sockets: BTreeMap<u64, Arc<TcpStream>>,
+    strangers: BTreeSet<u64>,
 }
 
 #[derive(Default)]
-pub(in crate::agent) struct Sockets(Mutex<State>);
+pub(in crate::agent) struct Sockets(Arc<Mutex<State>>);
 
 /// Lists a socket until it is dropped.
-pub(super) struct Listed<'a>(&'a Sockets, u64);
+pub(in crate::agent) struct Listed {
+    pub socket: Arc<TcpStream>,
+    number: u64,
+    state: Arc<Mutex<State>>,
+}
 
 impl Sockets {
     /// Also makes the socket block, for at most `timeout` a call.
-    pub(super) fn list(&self, socket: &TcpStream, timeout: Duration, stranger: bool) -> Result<Listed<'_>> {
+    pub fn list(&self, socket: TcpStream, timeout: Duration, stranger: bool) -> Result<Listed> {
         let prepared = socket.set_read_timeout(Some(timeout)).and(socket.set_write_timeout(Some(timeout)));
-        let copy = prepared.and(socket.set_nodelay(true)).and(socket.try_clone()).map_err(broken)?;
-        let mut state = self.0.lock();
+        prepared.and(socket.set_nodelay(true)).map_err(broken)?;
+        let (mut state, socket) = (self.0.lock(), Arc::new(socket));
         if state.closed {
             return Err(closed());
         }
         state.next += 1;
         let number = state.next;
-        state.sockets.insert(number, (copy, stranger));
-        let strangers = state.sockets.values_mut().filter(|(_, stranger)| *stranger);
-        for (socket, stranger) in strangers.rev().skip(MAX_STRANGERS) {
-            let _ = socket.shutdown(Shutdown::Both);
-            *stranger = false;
+        state.sockets.insert(number, socket.clone());
+        state.strangers.extend(stranger.then_some(number));
+        Ok(Listed { socket, number, state: self.0.clone() })
+    }
+
+    /// Whether another stranger may come in. If not, the oldest are cut, and there is room once their threads have ended.
+    pub fn make_room(&self) -> bool {
+        // Most descriptors must stay free for members, and for the engine.
+        let most = getrlimit(Resource::Nofile).current.map_or(MAX_STRANGERS, |files| MAX_STRANGERS.min(files / 4));
+        let state = self.0.lock();
+        let full = state.strangers.len() as u64 >= most;
+        for oldest in state.strangers.iter().take(if full { most.div_ceil(8) as usize } else { 0 }) {
+            let _ = state.sockets[oldest].shutdown(Shutdown::Both);
         }
-        Ok(Listed(self, number))
+        !full
     }
 
     pub fn cut_all(&self) {
         let mut state = self.0.lock();
         state.closed = true;
-        state.sockets.values().for_each(|(socket, _)| drop(socket.shutdown(Shutdown::Both)));
+        state.sockets.values().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
     }
 }
 
-impl Listed<'_> {
+impl Listed {
     pub fn is_member(&self) {
-        self.0.0.lock().sockets.entry(self.1).and_modify(|(_, stranger)| *stranger = false);
+        self.state.lock().strangers.remove(&self.number);
     }
 }
 
-impl Drop for Listed<'_> {
+impl Drop for Listed {
     fn drop(&mut self) {
-        self.0.0.lock().sockets.remove(&self.1);
+        let mut state = self.state.lock();
+        state.sockets.remove(&self.number);
+        state.strangers.remove(&self.number);
     }
 }

@@ -7,7 +7,7 @@ use crate::Result;
 use crate::error::ensure;
 use crate::protocol::message::{Chunk, ToSender};
 use crate::protocol::{Action, Key, LANES, LinkId, Load};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 /// What is left to fetch of one part in one round.
 pub(super) struct Job {
@@ -26,45 +26,51 @@ pub(super) struct Lanes {
     link: LinkId,
     chunk_bytes: u64,
     lanes: [Option<Lane>; LANES],
-    jobs: VecDeque<Job>,
+    /// By receive. None is empty.
+    jobs: BTreeMap<Key, VecDeque<Job>>,
+    /// The first receive from this one on has the next turn.
+    turn: Key,
 }
 
 impl Lanes {
     pub fn new(link: LinkId, chunk_bytes: u64) -> Self {
-        Self { link, chunk_bytes, lanes: Default::default(), jobs: VecDeque::new() }
+        Self { link, chunk_bytes, lanes: Default::default(), jobs: BTreeMap::new(), turn: 0 }
     }
 
     pub fn push(&mut self, job: Job) {
-        self.jobs.push_back(job);
+        self.jobs.entry(job.rest.key).or_default().push_back(job);
     }
 
     pub fn drop_jobs_of(&mut self, key: Key) {
-        self.jobs.retain(|job| job.rest.key != key);
+        self.jobs.remove(&key);
     }
 
     /// Starts a chunk on each free lane.
     pub fn fill(&mut self, actions: &mut Vec<Action>) {
-        for (lane, slot) in self.lanes.iter_mut().enumerate() {
-            slot.take_if(|lane| lane.sender_done && lane.receiver_done);
-            if slot.is_some() {
+        for lane in 0..LANES {
+            self.lanes[lane].take_if(|lane| lane.sender_done && lane.receiver_done);
+            if self.lanes[lane].is_some() {
                 continue;
             }
-            let Some(mut job) = self.jobs.pop_front() else { return };
-            let bytes = job.rest.bytes.start..job.rest.bytes.end.min(job.rest.bytes.start + self.chunk_bytes);
-            let chunk = Chunk { ticket: job.rest.key, round: job.round, part: job.part, bytes: bytes.clone() };
-            job.rest.bytes.start = bytes.end;
-            actions.push(Action::Expect {
-                link: self.link,
-                lane,
-                part: job.part,
-                to: Load { bytes, ..job.rest.clone() },
-            });
+            let Some((chunk, to)) = self.next_chunk() else { return };
+            actions.push(Action::Expect { link: self.link, lane, part: chunk.part, to });
             actions.push(Action::to_sender(self.link, ToSender::Fetch { lane, chunk: chunk.clone() }));
-            *slot = Some(Lane { chunk, sender_done: false, receiver_done: false });
-            if !job.rest.bytes.is_empty() {
-                self.jobs.push_back(job);
-            }
+            self.lanes[lane] = Some(Lane { chunk, sender_done: false, receiver_done: false });
         }
+    }
+
+    fn next_chunk(&mut self) -> Option<(Chunk, Load)> {
+        let ticket = *self.jobs.range(self.turn..).chain(&self.jobs).next()?.0;
+        let jobs = self.jobs.get_mut(&ticket)?;
+        let Job { round, part, rest } = jobs.front_mut()?;
+        let bytes = rest.bytes.start..rest.bytes.end.min(rest.bytes.start + self.chunk_bytes);
+        (rest.bytes.start, self.turn) = (bytes.end, ticket + 1);
+        let next = (Chunk { ticket, round: *round, part: *part, bytes: bytes.clone() }, Load { bytes, ..rest.clone() });
+        jobs.pop_front_if(|job| job.rest.bytes.is_empty());
+        if jobs.is_empty() {
+            self.jobs.remove(&ticket);
+        }
+        Some(next)
     }
 
     pub fn on_fetched(&mut self, lane: usize) -> Result<()> {

@@ -156,6 +156,11 @@ impl Receiver {
         self.timers.next()
     }
 
+    /// How many sources have yet to say who they are.
+    pub fn discoveries(&self) -> usize {
+        self.peers.discoveries()
+    }
+
     /// Whether some call, perhaps an ACK, still waits for a connection.
     pub fn is_connecting(&self) -> bool {
         self.peers.is_waiting()

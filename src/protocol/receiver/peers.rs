@@ -27,11 +27,6 @@ pub(super) enum Call {
     Release,
 }
 
-enum Source {
-    Discovering(Vec<Intent>),
-    Known(DeploymentId),
-}
-
 enum Peer {
     Connecting(Vec<Intent>),
     Up(Arc<Session>),
@@ -46,39 +41,38 @@ pub(super) enum Lookup {
 
 #[derive(Default)]
 pub(super) struct Peers {
-    sources: BTreeMap<Arc<str>, Source>,
+    discovering: BTreeMap<Arc<str>, Vec<Intent>>,
+    known: BTreeMap<Arc<str>, DeploymentId>,
     deployments: BTreeMap<DeploymentId, Peer>,
 }
 
 impl Peers {
     pub fn look_up(&mut self, source: &Arc<str>, intent: Intent) -> Lookup {
-        let waiting = match self.sources.get_mut(source) {
+        let waiting = match self.known.get(source).and_then(|deployment| self.deployments.get_mut(deployment)) {
+            Some(Peer::Up(session)) => return Lookup::Up(session.clone(), intent),
+            Some(Peer::Connecting(waiting)) => waiting,
+            None if let Some(waiting) = self.discovering.get_mut(source) => waiting,
             None => {
-                self.sources.insert(source.clone(), Source::Discovering(vec![intent]));
+                self.discovering.insert(source.clone(), vec![intent]);
                 return Lookup::Unknown;
             }
-            Some(Source::Discovering(waiting)) => waiting,
-            Some(Source::Known(deployment)) => match self.deployments.get_mut(deployment) {
-                Some(Peer::Up(session)) => return Lookup::Up(session.clone(), intent),
-                Some(Peer::Connecting(waiting)) => waiting,
-                None => unreachable!("sources are forgotten with their deployment"),
-            },
         };
         waiting.push(intent);
         Lookup::Waiting
     }
 
+    pub fn discoveries(&self) -> usize {
+        self.discovering.len()
+    }
+
     /// Ends a discovery, and returns what waited for it.
     pub fn take_discovering(&mut self, source: &str) -> Vec<Intent> {
-        match self.sources.remove(source) {
-            Some(Source::Discovering(waiting)) => waiting,
-            _ => Vec::new(),
-        }
+        self.discovering.remove(source).unwrap_or_default()
     }
 
     /// Returns whether the deployment is new. Any of its ranks' addresses may already have led to it.
     pub fn learn(&mut self, source: Arc<str>, deployment: DeploymentId) -> bool {
-        self.sources.insert(source, Source::Known(deployment));
+        self.known.insert(source, deployment);
         let new = !self.deployments.contains_key(&deployment);
         self.deployments.entry(deployment).or_insert(Peer::Connecting(Vec::new()));
         new
@@ -91,7 +85,7 @@ impl Peers {
 
     /// The next request connects afresh. Returns what waited for the deployment.
     pub fn forget(&mut self, deployment: &DeploymentId) -> Vec<Intent> {
-        self.sources.retain(|_, source| !matches!(source, Source::Known(known) if known == deployment));
+        self.known.retain(|_, known| known != deployment);
         self.deployments.remove(deployment).map_or(Vec::new(), Peer::into_waiting)
     }
 
@@ -104,8 +98,7 @@ impl Peers {
     }
 
     pub fn is_waiting(&self) -> bool {
-        self.sources.values().any(|source| matches!(source, Source::Discovering(_)))
-            || self.deployments.values().any(|peer| matches!(peer, Peer::Connecting(_)))
+        !self.discovering.is_empty() || self.deployments.values().any(|peer| matches!(peer, Peer::Connecting(_)))
     }
 }
 

@@ -1,8 +1,8 @@
 //! Decides when a prefill rank's blocks go back to the engine.
 //!
-//! An offer is released when every rank in the ACK set of the deployment that claimed it has acknowledged it. Claims,
-//! leases and ACKs may come before the offer, so an id has an entry from whichever comes first.
+//! An offer is released when every rank in the ACK set of the deployment that claimed it has acknowledged it.
 
+mod entry;
 mod reader;
 
 use super::message::{Chunk, Tally, ToReceiver, ToSender};
@@ -12,8 +12,9 @@ use super::{Action, Ending, Key, LANES, LinkId, Load, Outcome, Pairing, Snapshot
 use crate::error::{ensure, error};
 use crate::plan::Ranges;
 use crate::{Code, Error, Result};
+use entry::Entry;
 use reader::Reader;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -21,7 +22,9 @@ use std::time::{Duration, Instant};
 const MEMORY: Duration = Duration::from_secs(600);
 /// After one rank of a deployment is lost, the ACKs that its other ranks already sent get this long to arrive.
 const GRACE: Duration = Duration::from_millis(250);
+/// A link may await only as many offers as there are entries still free, so no number of floods takes them all.
 const MAX_ENTRIES: usize = 1 << 18;
+const MAX_TICKETS_A_LINK: usize = 1 << 16;
 
 /// What stays fixed for the life of an offer.
 #[derive(Debug)]
@@ -32,48 +35,14 @@ pub(crate) struct Terms {
     pub timeout: Duration,
 }
 
-struct Entry {
-    offer: Option<(Terms, Snapshot)>,
-    /// A link of the deployment that claimed it.
-    claim: Option<Arc<Pairing>>,
-    acks: BTreeSet<usize>,
-    readers: BTreeMap<(LinkId, Key), Reader>,
-    /// The latest deadline that anybody asked for.
-    lease: Instant,
-    /// When and why it fails, unless it is released first.
-    doom: Option<(Instant, Error)>,
-    moved: Tally,
-    /// When it was offered, if its id had been used before.
-    reused: Option<Instant>,
-    /// When it was first both offered and asked for.
-    began: Option<Instant>,
-}
-
-impl Entry {
-    fn new(now: Instant) -> Self {
-        let (acks, readers, moved) = Default::default();
-        Self { offer: None, claim: None, acks, readers, lease: now, doom: None, moved, reused: None, began: None }
-    }
-
-    fn unacknowledged(&self) -> impl Iterator<Item = usize> {
-        self.claim.iter().flat_map(|claim| claim.ack_set()).copied().filter(|rank| !self.acks.contains(rank))
-    }
-
-    fn acknowledged(&self) -> bool {
-        self.claim.is_some() && self.unacknowledged().next().is_none()
-    }
-
-    fn deadline(&self) -> Instant {
-        let deadline = if self.offer.is_some() { self.lease } else { self.lease + MEMORY };
-        self.doom.as_ref().filter(|_| !self.acknowledged()).map_or(deadline, |&(at, _)| deadline.min(at))
-    }
-}
-
 struct Link {
     pairing: Arc<Pairing>,
     busy: [bool; LANES],
     /// The offer of each open ticket.
     tickets: BTreeMap<Key, Arc<str>>,
+    /// Each entry that counts against the link has a clone.
+    awaited: Arc<()>,
+    flooded: bool,
 }
 
 /// All of one rank's offers.
@@ -88,8 +57,8 @@ pub(crate) struct Sender {
 
 impl Sender {
     pub fn offer(&mut self, id: &Arc<str>, terms: Terms, snapshot: Snapshot, now: Instant) {
-        let entry = self.entries.entry(id.clone()).or_insert_with(|| Entry::new(now));
-        entry.reused = self.ended.remove(id).then_some(now);
+        let entry = self.entries.entry(id.clone()).or_insert_with(|| Entry::new(now, None));
+        (entry.reused, entry.charge) = (self.ended.remove(id).then_some(now), None);
         entry.lease = entry.lease.max(now + terms.timeout);
         entry.offer = Some((terms, snapshot));
         self.announce(id, now);
@@ -116,16 +85,18 @@ impl Sender {
     }
 
     pub fn on_link(&mut self, link: LinkId, pairing: Arc<Pairing>) {
-        self.links.insert(link, Link { pairing, busy: [false; LANES], tickets: BTreeMap::new() });
+        let (busy, tickets, awaited, flooded) = Default::default();
+        self.links.insert(link, Link { pairing, busy, tickets, awaited, flooded });
     }
 
     /// Every call that the engine made before the message was read must have been handled first. That is what keeps
     /// an offer from being confirmed once its `cancel` has returned. An error means that the link must be dropped.
     pub fn on_message(&mut self, link: LinkId, message: ToSender, now: Instant) -> Result<()> {
         let Some(pairing) = self.links.get(&link).map(|link| link.pairing.clone()) else { return Ok(()) };
+        ensure!(message.fits(), Protocol, "it sent an id, a tag or ranges past the limits of a call");
         match message {
             ToSender::Hold { offer, timeout } => {
-                if self.claim(&offer, &pairing, timeout, now).is_ok() {
+                if self.claim(&offer, link, timeout, now).is_ok() {
                     self.settle(&offer, now);
                 }
             }
@@ -133,13 +104,14 @@ impl Sender {
                 // One that was called before the id was offered again is about its last use.
                 let reused = self.entries.get(&offer).and_then(|entry| entry.reused);
                 if reused.is_none_or(|offered| age <= now.saturating_duration_since(offered))
-                    && let Ok(entry) = self.claim(&offer, &pairing, Duration::ZERO, now)
+                    && let Ok(entry) = self.claim(&offer, link, Duration::ZERO, now)
                 {
                     entry.acks.insert(pairing.rank);
                     self.settle(&offer, now);
                 }
             }
             ToSender::Open { ticket, offer, timeout, wish } => {
+                ensure!(!self.links[&link].tickets.contains_key(&ticket), Protocol, "it opened ticket {ticket} twice");
                 self.open(link, ticket, offer, Reader::new(pairing, timeout.min(super::LONGEST), wish), now);
             }
             ToSender::Fetch { lane, chunk } => self.fetch(link, lane, chunk)?,
@@ -197,13 +169,24 @@ impl Sender {
             && self.links.values().all(|link| link.tickets.is_empty())
     }
 
-    fn claim(&mut self, id: &Arc<str>, by: &Arc<Pairing>, timeout: Duration, now: Instant) -> Result<&mut Entry> {
+    fn claim(&mut self, id: &Arc<str>, link: LinkId, timeout: Duration, now: Instant) -> Result<&mut Entry> {
         if let Some(ending) = self.ended.get(id, now) {
             return Err(ended(id, &Ok(ending)));
         }
-        let room = self.entries.len() < MAX_ENTRIES || self.entries.contains_key(id);
-        ensure!(room, Limit, "{MAX_ENTRIES} offers are live or awaited already; try again later");
-        let entry = self.entries.entry(id.clone()).or_insert_with(|| Entry::new(now));
+        let Link { pairing: by, awaited, flooded, .. } = self.links.get_mut(&link).expect("it has just spoken");
+        let count = Arc::strong_count(awaited) - 1;
+        if count + self.entries.len() >= MAX_ENTRIES && !self.entries.contains_key(id) {
+            let error = error!(
+                Limit,
+                "{by} awaits {count} offers that have not been made, which is its share of {MAX_ENTRIES}; check its ids"
+            );
+            // A hold or a release has no event to carry the error.
+            if !std::mem::replace(flooded, true) {
+                tracing::warn!(error = ?error.to_string(), "a peer's calls are being refused");
+            }
+            return Err(error);
+        }
+        let entry = self.entries.entry(id.clone()).or_insert_with(|| Entry::new(now, Some(awaited.clone())));
         let claim = entry.claim.get_or_insert_with(|| by.clone());
         ensure!(
             claim.deployment == by.deployment,
@@ -218,8 +201,13 @@ impl Sender {
     }
 
     fn open(&mut self, link: LinkId, ticket: Key, id: Arc<str>, mut reader: Reader, now: Instant) {
+        if self.links[&link].tickets.len() >= MAX_TICKETS_A_LINK {
+            let error =
+                error!(Limit, "{MAX_TICKETS_A_LINK} receives of this rank are open already; let some end first");
+            return self.actions.push(Action::to_receiver(link, ToReceiver::Refused { ticket, error }));
+        }
         let released = self.ended.get(&id, now) == Some(Ending::Released);
-        let answer = match self.claim(&id, &reader.pairing, reader.timeout, now) {
+        let answer = match self.claim(&id, link, reader.timeout, now) {
             // A repeated ACK changes nothing, and is no mistake.
             Err(_) if released && !reader.awaits_word() => None,
             Err(error) => Some(ToReceiver::Refused { ticket, error }),

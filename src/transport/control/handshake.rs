@@ -10,6 +10,7 @@ use blake2::{Blake2s256, Digest};
 use snow::HandshakeState;
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::sync::Arc;
 
 const MAGIC: [u8; 7] = *b"kvferry";
 const WIRE_VERSION: u8 = 1;
@@ -36,7 +37,7 @@ impl Secrets {
 pub(crate) enum Caller {
     Member(Box<Control>),
     /// A data stream, with the token that it was given on a control connection.
-    Stream(TcpStream, [u8; 16]),
+    Stream(Arc<TcpStream>, [u8; 16]),
 }
 
 fn header(last: u8) -> Vec<u8> {
@@ -75,7 +76,7 @@ fn no_common_secret() -> crate::Error {
     error!(Secret, "the two agents have no secret in common; give both the same `secret` or `secret_file`")
 }
 
-pub(crate) fn call(mut socket: TcpStream, secrets: &Secrets) -> Result<Control> {
+pub(crate) fn call(socket: Arc<TcpStream>, secrets: &Secrets) -> Result<Control> {
     let mut greeting = header(secrets.0.len() as u8);
     let states = secrets.0.iter().map(|key| {
         let mut state = noise(key, true)?;
@@ -83,7 +84,7 @@ pub(crate) fn call(mut socket: TcpStream, secrets: &Secrets) -> Result<Control> 
     });
     let states: Vec<_> =
         states.collect::<Result<_, _>>().map_err(|cause| error!(System, "cannot start Noise: {cause}"))?;
-    socket.write_all(&greeting).map_err(broken)?;
+    (&*socket).write_all(&greeting).map_err(broken)?;
     let mut state = states.into_iter().nth(read_header(&socket)?.into()).ok_or_else(no_common_secret)?;
     state.read_message(&read::<NOISE_BYTES>(&socket)?, &mut []).map_err(|_| no_common_secret())?;
     Ok(Control::new(socket, state.into_transport_mode().map_err(|_| no_common_secret())?))
@@ -93,16 +94,16 @@ pub(crate) fn call_stream(mut socket: &TcpStream, token: &[u8; 16]) -> Result<()
     socket.write_all(&[&header(NONE)[..], token].concat()).map_err(broken)
 }
 
-pub(crate) fn answer(mut socket: TcpStream, secrets: &Secrets) -> Result<Caller> {
-    let caller = answer_on(socket.try_clone().map_err(broken)?, secrets);
+pub(crate) fn answer(socket: Arc<TcpStream>, secrets: &Secrets) -> Result<Caller> {
+    let caller = answer_on(socket.clone(), secrets);
     if caller.is_err() {
         // From this the caller learns our version, or that no secret fits.
-        let _ = socket.write_all(&header(NONE));
+        let _ = (&*socket).write_all(&header(NONE));
     }
     caller
 }
 
-fn answer_on(mut socket: TcpStream, secrets: &Secrets) -> Result<Caller> {
+fn answer_on(socket: Arc<TcpStream>, secrets: &Secrets) -> Result<Caller> {
     let count = read_header(&socket)?;
     if count == NONE {
         return read(&socket).map(|token| Caller::Stream(socket, token));
@@ -116,6 +117,6 @@ fn answer_on(mut socket: TcpStream, secrets: &Secrets) -> Result<Caller> {
         Some((state.into_transport_mode().ok()?, reply))
     });
     let (cipher, reply) = accepted.ok_or_else(no_common_secret)?;
-    socket.write_all(&reply).map_err(broken)?;
+    (&*socket).write_all(&reply).map_err(broken)?;
     Ok(Caller::Member(Box::new(Control::new(socket, cipher))))
 }

@@ -13,15 +13,16 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::io::{self, ErrorKind, Write};
 use std::net::TcpStream;
+use std::sync::Arc;
 
 /// Room for the cards of 256 ranks of 1,000 tensors.
-const MAX_FRAME: usize = 256 << 20;
+pub(crate) const MAX_FRAME: usize = 256 << 20;
 const TAG: usize = 16;
 const MAX_PLAINTEXT: usize = u16::MAX as usize - TAG;
 const READ_BYTES: usize = 64 << 10;
 
 pub(crate) struct Control {
-    socket: TcpStream,
+    socket: Arc<TcpStream>,
     cipher: snow::TransportState,
     records_in: Queue,
     frames_in: Queue,
@@ -60,7 +61,7 @@ impl Queue {
 }
 
 impl Control {
-    fn new(socket: TcpStream, cipher: snow::TransportState) -> Self {
+    fn new(socket: Arc<TcpStream>, cipher: snow::TransportState) -> Self {
         let (records_in, frames_in, frames_out, records_out) = Default::default();
         Self { socket, cipher, records_in, frames_in, frames_out, records_out }
     }
@@ -72,8 +73,12 @@ impl Control {
     /// Queues a message, or the reason why this side gives up.
     pub fn push<T: Serialize>(&mut self, message: Result<&T, &Error>) {
         let frame = postcard::to_stdvec(&message).expect("messages are plain data");
-        self.frames_out.extend((frame.len() as u32).to_le_bytes());
-        self.frames_out.extend(frame);
+        self.push_plaintext(&(frame.len() as u32).to_le_bytes());
+        self.push_plaintext(&frame);
+    }
+
+    pub fn push_plaintext(&mut self, bytes: &[u8]) {
+        self.frames_out.extend_from_slice(bytes);
     }
 
     /// Writes what is queued, until the socket would block. Returns whether all is written.
@@ -85,7 +90,7 @@ impl Control {
             sealed.map_err(|cause| error!(Protocol, "cannot encrypt a message: {cause}"))?;
         }
         while !self.records_out.waiting().is_empty() {
-            let Some(count) = unless_blocked(|| self.socket.write(self.records_out.waiting()))? else {
+            let Some(count) = unless_blocked(|| (&*self.socket).write(self.records_out.waiting()))? else {
                 ensure!(self.records_out.waiting().len() <= MAX_FRAME, Limit, "it has stopped reading its messages");
                 return Ok(false);
             };
@@ -98,7 +103,7 @@ impl Control {
     pub fn fill(&mut self) -> Result<bool> {
         let mut buffer = [std::mem::MaybeUninit::uninit(); READ_BYTES];
         let read = unless_blocked(|| {
-            let (bytes, _) = rustix::io::read(&self.socket, &mut buffer)?;
+            let (bytes, _) = rustix::io::read(&*self.socket, &mut buffer)?;
             self.records_in.bytes.extend_from_slice(bytes);
             Ok(bytes.len())
         })?;
@@ -115,13 +120,15 @@ impl Control {
 
     /// The next message that has arrived whole. The error may be the peer's reason for giving up.
     pub fn pop<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        let Some(message) = self.pop_frame(|frame| postcard::from_bytes::<Result<T>>(frame))? else { return Ok(None) };
+        message.map_err(|cause| error!(Protocol, "it sent a message that cannot be read: {cause}"))?.map(Some)
+    }
+
+    pub fn pop_frame<T>(&mut self, read: impl FnOnce(&[u8]) -> T) -> Result<Option<T>> {
         let Some((length, rest)) = self.frames_in.waiting().split_first_chunk() else { return Ok(None) };
         let length = u32::from_le_bytes(*length) as usize;
         ensure!(length <= MAX_FRAME, Limit, "it sent a message of {length} bytes, and the limit is {MAX_FRAME}");
-        let Some(frame) = rest.get(..length) else { return Ok(None) };
-        let message = postcard::from_bytes::<Result<T>>(frame);
-        self.frames_in.consume(4 + length);
-        message.map_err(|cause| error!(Protocol, "it sent a message that cannot be read: {cause}"))?.map(Some)
+        Ok(rest.get(..length).map(read).inspect(|_| self.frames_in.consume(4 + length)))
     }
 
     /// Sends a message while the socket still blocks, with a timeout.

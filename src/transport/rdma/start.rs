@@ -97,10 +97,32 @@ pub(super) fn open(
     let mut rails = rails.collect::<Result<Vec<_>>>()?;
 
     let gpu_direct = gpu_direct.and_then(|()| try_gpu(&mut rails, device));
+    let (registered, notes) = register_pool(options, &mut rails, pool, device, &gpu_direct, &mut warnings)?;
+
+    let face = face(provider, &rails, gpu_direct, registered, pool);
+    let emulated: Vec<_> = face.emulated().collect();
+    warnings.iter().chain(&emulated).for_each(|warning| tracing::warn!("{warning:?}"));
+    let adapters: Vec<_> = rails.iter().map(|rail| rail.placement.to_string()).collect();
+    let (transport, adapters, staging) = (options.transport, adapters.join(", "), options.staging_bytes);
+    let line =
+        format!("{transport} on {adapters}, by provider {provider} of {library}; {staging} bytes of staging a link");
+    let line = [vec![line], notes, warnings.clone(), emulated].concat().join("; ");
+    Ok((rails, face, Account { line, warnings }))
+}
+
+/// Returns whether the pool's host memory is registered and its GPU memory, and that in words.
+fn register_pool(
+    options: &Options,
+    rails: &mut [Rail],
+    pool: &Arc<Pool>,
+    device: Option<&dyn Device>,
+    gpu_direct: &Result<()>,
+    warnings: &mut Vec<String>,
+) -> Result<([Result<()>; 2], Vec<String>)> {
     // Held while the pool registers, so that the pool leaves room for links.
     let trial = host_staging(options.staging_bytes)?;
     let mut room = rails.iter_mut().map(|rail| rail.open_window(&trial, None, false)).collect::<Result<Vec<_>>>()?;
-    for rail in rails.iter_mut().filter(|_| options.path == Path::Auto) {
+    for rail in rails.iter_mut().filter(|_| options.path == Path::Auto && !pool.regions().is_empty()) {
         room.extend((1..ROOM_FOR_LINKS).map_while(|_| rail.open_window(&trial, None, false).ok()));
     }
     let (mut registered, mut notes) = ([Ok(()), Ok(())], Vec::new());
@@ -110,13 +132,13 @@ pub(super) fn open(
         if ranges.is_empty() {
             continue;
         }
-        *registered = match (&gpu_direct, space) {
+        *registered = match (gpu_direct, space) {
             (Err(cause), Space::Gpu) => {
                 Err(error!(Unavailable, "without GPUDirect it is staged through the host: {cause}"))
             }
             _ if options.path == Path::Packed => Err(error!(Unavailable, "its agent has path \"packed\"")),
-            (_, Space::Gpu) => Ok(register(&mut rails, pool, &ranges, device)?),
-            _ => check_pages(&ranges, options.path).and_then(|()| register(&mut rails, pool, &ranges, None)),
+            (_, Space::Gpu) => Ok(register(rails, pool, &ranges, device)?),
+            _ => check_pages(&ranges, options.path).and_then(|()| register(rails, pool, &ranges, None)),
         };
         match registered {
             Ok(()) => notes.push(format!("{memory} are registered")),
@@ -131,16 +153,7 @@ pub(super) fn open(
     }
     drop(room);
     rails.iter_mut().for_each(|rail| rail.pool.sort_by_key(|window| window.key.range.start));
-
-    let face = face(provider, &rails, gpu_direct, registered, pool);
-    let emulated: Vec<_> = face.emulated().collect();
-    warnings.iter().chain(&emulated).for_each(|warning| tracing::warn!("{warning:?}"));
-    let adapters: Vec<_> = rails.iter().map(|rail| rail.placement.to_string()).collect();
-    let (transport, adapters, staging) = (options.transport, adapters.join(", "), options.staging_bytes);
-    let line =
-        format!("{transport} on {adapters}, by provider {provider} of {library}; {staging} bytes of staging a link");
-    let line = [vec![line], notes, warnings.clone(), emulated].concat().join("; ");
-    Ok((rails, face, Account { line, warnings }))
+    Ok((registered, notes))
 }
 
 pub(super) fn face(

@@ -25,17 +25,17 @@ type Token = [u8; 16];
 
 /// Hands data streams, which arrive at the agent's one port, to the links that wait for them.
 #[derive(Default)]
-pub(crate) struct Switchboard(Mutex<HashMap<Token, crossbeam_channel::Sender<TcpStream>>>);
+pub(crate) struct Switchboard(Mutex<HashMap<Token, crossbeam_channel::Sender<Arc<TcpStream>>>>);
 
 impl Switchboard {
     /// Each token works once.
-    pub fn put_through(&self, socket: TcpStream, token: &Token) -> Result<()> {
+    pub fn put_through(&self, socket: Arc<TcpStream>, token: &Token) -> Result<()> {
         let taken = self.0.lock().remove(token).is_some_and(|link| link.send(socket).is_ok());
         ensure!(taken, Secret, "no link waits for its data stream");
         Ok(())
     }
 
-    fn accept(&self, control: &mut Control, settings: Settings) -> Result<Vec<TcpStream>> {
+    fn accept(&self, control: &mut Control, settings: Settings) -> Result<Vec<Arc<TcpStream>>> {
         let tokens = (0..settings.streams).map(|_| random()).collect::<Result<Vec<Token>>>()?;
         let (lines, arrivals): (Vec<_>, Vec<_>) = tokens.iter().map(|_| crossbeam_channel::bounded(1)).unzip();
         self.0.lock().extend(tokens.iter().copied().zip(lines));
@@ -48,12 +48,12 @@ impl Switchboard {
     }
 }
 
-fn dial(control: &mut Control, settings: Settings) -> Result<Vec<TcpStream>> {
+fn dial(control: &mut Control, settings: Settings) -> Result<Vec<Arc<TcpStream>>> {
     let (tokens, peer) = (control.hear::<Vec<Token>>()?, control.socket().peer_addr().map_err(broken)?);
     ensure!(tokens.len() == settings.streams, Protocol, "it offers {} streams for {}", tokens.len(), settings.streams);
     let dial = |token| {
         let socket = TcpStream::connect_timeout(&peer, settings.timeout).map_err(broken)?;
-        control::call_stream(&socket, token).map(|()| socket)
+        control::call_stream(&socket, token).map(|()| Arc::new(socket))
     };
     tokens.iter().map(dial).collect()
 }
@@ -64,7 +64,7 @@ pub(super) fn open(control: &mut Control, local: &Local, settings: Settings) -> 
         Side::Receiver => dial(control, settings)?,
     };
     let (sending, receiving) = (Arc::new(Sending::new(sockets.len())), Arc::default());
-    let channel = Tcp { sockets: sockets.into_iter().map(Arc::new).collect(), settings, sending, receiving };
+    let channel = Tcp { sockets, settings, sending, receiving };
     for (index, socket) in channel.sockets.iter().enumerate() {
         let stream = stream::Stream::new(socket.clone(), settings.timeout).map_err(broken)?;
         let (sending, receiving) = (channel.sending.clone(), channel.receiving.clone());

@@ -61,7 +61,10 @@ impl Link {
             };
             let took = crate::clock::now() - now;
             if let Err(cause) = stepped {
-                self.fail_pair(resources, ends, cause, if took < BLOCKED { now } else { now + took * REST_FACTOR });
+                self.fail_pair(resources, ends, cause, now);
+                if let Some(pair) = self.pairs.get_mut(&ends).filter(|_| took >= BLOCKED) {
+                    pair.postpone(took * REST_FACTOR);
+                }
             }
             if took >= BLOCKED {
                 return;

@@ -102,6 +102,10 @@ impl Pair {
         self.retry = LAST_RETRY.min(self.retry * 2);
     }
 
+    pub fn postpone(&mut self, delay: Duration) {
+        self.next_step = self.next_step.map(|(verb, at)| (verb, at + delay));
+    }
+
     pub fn come_up(&mut self) {
         (self.fault, self.next_step, self.retry) = (None, None, FIRST_RETRY);
     }

@@ -1,0 +1,49 @@
+//! What a sender knows about one id. Claims, leases and ACKs may come before the offer.
+
+use super::reader::Reader;
+use super::{MEMORY, Terms};
+use crate::Error;
+use crate::protocol::message::Tally;
+use crate::protocol::{Key, LinkId, Pairing, Snapshot};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+pub(super) struct Entry {
+    pub offer: Option<(Terms, Snapshot)>,
+    /// A link of the deployment that claimed it.
+    pub claim: Option<Arc<Pairing>>,
+    pub acks: BTreeSet<usize>,
+    pub readers: BTreeMap<(LinkId, Key), Reader>,
+    /// The latest deadline that anybody asked for.
+    pub lease: Instant,
+    /// When and why it fails, unless it is released first.
+    pub doom: Option<(Instant, Error)>,
+    pub moved: Tally,
+    /// When it was offered, if its id had been used before.
+    pub reused: Option<Instant>,
+    /// When it was first both offered and asked for.
+    pub began: Option<Instant>,
+    /// Until it is offered, it counts against the link that first spoke of it.
+    pub charge: Option<Arc<()>>,
+}
+
+impl Entry {
+    pub fn new(now: Instant, charge: Option<Arc<()>>) -> Self {
+        let (offer, claim, acks, readers, doom, moved, reused, began) = Default::default();
+        Self { offer, claim, acks, readers, lease: now, doom, moved, reused, began, charge }
+    }
+
+    pub fn unacknowledged(&self) -> impl Iterator<Item = usize> {
+        self.claim.iter().flat_map(|claim| claim.ack_set()).copied().filter(|rank| !self.acks.contains(rank))
+    }
+
+    pub fn acknowledged(&self) -> bool {
+        self.claim.is_some() && self.unacknowledged().next().is_none()
+    }
+
+    pub fn deadline(&self) -> Instant {
+        let deadline = if self.offer.is_some() { self.lease } else { self.lease + MEMORY };
+        self.doom.as_ref().filter(|_| !self.acknowledged()).map_or(deadline, |&(at, _)| deadline.min(at))
+    }
+}
