@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Tests the vLLM connector on this machine's CPU, and installs what that needs under target/.
-# Usage: test-vllm.sh          a short run on the newest tested vLLM
-#        test-vllm.sh full     every test, on each tested vLLM, and the benchmark
+# Usage: test-vllm.sh [short [VERSION...]]   a short run, by default on the newest tested vLLM
+#        test-vllm.sh full [VERSION...]      every test and the benchmark, by default on each tested vLLM
 set -euo pipefail
 # Without its byte code, every process compiles vLLM again.
 unset PYTHONDONTWRITEBYTECODE
@@ -10,10 +10,12 @@ cd "$(dirname "$0")/.."
 case ${1:-short} in
 short) versions=(0.35.0) marks="not slow" ;;
 full) versions=(0.35.0 0.33.0 0.31.0) marks="" ;;
-*) echo "usage: $0 [short|full]" >&2 && exit 2 ;;
+*) echo "usage: $0 [short|full] [VERSION...]" >&2 && exit 2 ;;
 esac
+(($# < 2)) || versions=("${@:2}")
 
 for version in "${versions[@]}"; do
+    echo "vLLM $version"
     python=$(tests/connector/rig/install.sh "$version")/bin/python
     pytest=(env HF_HUB_OFFLINE=1 "$python" -m pytest -q -rs --disable-warnings -m "$marks")
     # Side by side, because a server that starts uses one core.

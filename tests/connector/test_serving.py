@@ -40,12 +40,20 @@ def launch(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def expected(tmp_path_factory):
+def undivided(tmp_path_factory):
     with launcher(tmp_path_factory.mktemp("undivided")) as launch:
-        undivided = launch(servers.vllm).ready()
-        tokens = {length: undivided.tokens(prompt) for length, prompt in PROMPTS.items()}
+        return tokens_alone(launch(servers.vllm).ready())
+
+
+def tokens_alone(server):
+    options = salt()
+    tokens = {length: server.tokens(prompt, **options) for length, prompt in PROMPTS.items()}
     assert len({tuple(own) for own in tokens.values()}) == len(PROMPTS)
     return tokens
+
+
+def ticket_of(prefill, prompt, **options):
+    return prefill.complete(prompt, max_tokens=1, kv_transfer_params=FOR_PREFILL, **options)["kv_transfer_params"]
 
 
 def salt():
@@ -69,7 +77,7 @@ def gives_the_same_tokens(router, prefill, decodes, expected):
 class TestOnePrefillAndOneDecode:
     @pytest.fixture(scope="class")
     @classmethod
-    def trio(cls, tmp_path_factory, expected):
+    def trio(cls, tmp_path_factory):
         folder = tmp_path_factory.mktemp("trio")
         (folder / "secret").write_text(SECRET + "\r\n")
         with launcher(folder) as launch:
@@ -85,6 +93,16 @@ class TestOnePrefillAndOneDecode:
             )
             yield prefill.ready(), decode.ready(), launch(servers.proxy, [prefill], [decode]).ready()
 
+    @pytest.fixture(scope="class")
+    @classmethod
+    def expected(cls, trio):
+        """The prefill serves an ordinary request whole, which spares the short run a third server."""
+        return tokens_alone(trio[0])
+
+    @pytest.mark.slow
+    def test_an_ordinary_request_is_served_as_without_the_connector(self, expected, undivided):
+        assert expected == undivided
+
     def test_the_tokens_are_the_same(self, trio, expected):
         prefill, decode, proxy = trio
         gives_the_same_tokens(proxy, prefill, [decode], expected)
@@ -98,9 +116,9 @@ class TestOnePrefillAndOneDecode:
     def test_several_choices_leave_no_blocks_behind(self, trio, expected):
         prefill, decode, _ = trio
         options = {"n": 3, "temperature": 0.01} | salt()
-        reply = prefill.complete(PROMPTS[100], max_tokens=1, kv_transfer_params=FOR_PREFILL, **options)
+        ticket = ticket_of(prefill, PROMPTS[100], **options)
         loaded = decode.metric("vllm:kvferry_transfers_total", ending="received")
-        reply = decode.complete(PROMPTS[100], kv_transfer_params=reply["kv_transfer_params"], **options)
+        reply = decode.complete(PROMPTS[100], kv_transfer_params=ticket, **options)
         assert [choice["token_ids"] for choice in reply["choices"]] == [expected[100]] * 3
         wait_for(lambda: decode.metric("vllm:kvferry_transfers_total", ending="received") == loaded + 1, 10)
         wait_for(prefill.is_empty)
@@ -152,14 +170,11 @@ class TestOnePrefillAndOneDecode:
     def test_each_survives_the_other_being_killed(self, trio, expected):
         prefill, decode, proxy = trio
 
-        def ticket(**options):
-            reply = prefill.complete(PROMPTS[100], max_tokens=1, kv_transfer_params=FOR_PREFILL, **options)
-            return reply["kv_transfer_params"]
-
         def begin_to_load(clients):
             """The decode waits for an offer that the prefill has yet to make."""
             options = salt()
-            decode.tokens(PROMPTS[100], kv_transfer_params=(used := ticket(**options)), **options)
+            used = ticket_of(prefill, PROMPTS[100], **options)
+            decode.tokens(PROMPTS[100], kv_transfer_params=used, **options)
             offer, options = {"kvferry_offer": secrets.token_hex(16)}, salt()
             loading = clients.submit(decode.tokens, PROMPTS[200], kv_transfer_params=used | offer, **options)
             wait_for(lambda: decode.metric("vllm:kvferry_blocks_held", side="load") > 0)
@@ -188,18 +203,41 @@ class TestOnePrefillAndOneDecode:
 
 
 @pytest.mark.slow
-def test_one_prefill_feeds_three_decodes(launch, expected):
-    prefill = launch(servers.vllm, "kv_producer", env={"VLLM_KV_CACHE_LAYOUT": "LBNHC"})
-    decodes = [
-        launch(servers.vllm, "kv_consumer", "--block-size", size, env={"VLLM_KV_CACHE_LAYOUT": layout}, **settings)
-        for size, layout, settings in [
-            (16, "LHBNC", {"transport": "tcp"}),
-            (32, "BHLNC", {"transport": "tcp", "mode": "write"}),
-            (64, "BLNHC", {}),
-        ]
-    ]
-    proxy = launch(servers.proxy, [prefill.ready()], [decode.ready() for decode in decodes]).ready()
-    gives_the_same_tokens(proxy, prefill, decodes, expected)
+class TestOnePrefillAndThreeDecodes:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def engines(cls, tmp_path_factory):
+        """Each pool has room for one prompt of 200 tokens."""
+        with launcher(tmp_path_factory.mktemp("four")) as launch:
+
+            def small(role, size, layout, **settings):
+                pool = ("--block-size", size, "--num-gpu-blocks-override", 384 // size, "--max-model-len", 256)
+                return launch(servers.vllm, role, *pool, env={"VLLM_KV_CACHE_LAYOUT": layout}, **settings)
+
+            engines = [
+                small("kv_producer", 16, "LBNHC"),
+                small("kv_consumer", 16, "LHBNC", transport="tcp"),
+                small("kv_consumer", 32, "BHLNC", transport="tcp", mode="write"),
+                small("kv_consumer", 64, "BLNHC"),
+            ]
+            yield [engine.ready() for engine in engines]
+
+    def test_the_tokens_are_the_same(self, engines, undivided, launch):
+        prefill, *decodes = engines
+        gives_the_same_tokens(launch(servers.proxy, [prefill], decodes).ready(), prefill, decodes, undivided)
+
+    def test_requests_that_each_fill_one_pool_are_both_served(self, engines, undivided, launch):
+        prefill, decode, *_ = engines
+        proxy, options = launch(servers.proxy, [prefill], [decode]).ready(), salt()
+        proxy.tokens(PROMPTS[17], **salt())
+        wait_for(lambda: prefill.is_empty() and decode.is_empty())
+        ticket = ticket_of(prefill, PROMPTS[200], **options)
+        with ThreadPoolExecutor() as clients:
+            streamed = clients.submit(proxy.tokens, PROMPTS[200], **salt())
+            wait_for(lambda: decode.metric("vllm:kvferry_failures_total", cause="offer_ended") or not decode.is_empty())
+            assert decode.tokens(PROMPTS[200], kv_transfer_params=ticket, **options) == undivided[200]
+            assert streamed.result() == undivided[200]
+        assert decode.metric("vllm:kvferry_failures_total", cause="offer_ended") == 1
 
 
 @pytest.mark.slow
@@ -208,11 +246,11 @@ def test_one_prefill_feeds_three_decodes(launch, expected):
     [("-tp=3", "-tp=1"), ("-tp=1", "-tp=3"), ("-pp=2", "-tp=1")],
     ids=["tp3-tp1", "tp1-tp3", "pp2-tp1"],
 )
-def test_the_sides_are_sharded_differently(launch, expected, ours, theirs):
+def test_the_sides_are_sharded_differently(launch, undivided, ours, theirs):
     prefill = launch(servers.vllm, "kv_producer", ours, "--block-size", 32, env={"VLLM_KV_CACHE_LAYOUT": "LBHNC"})
     decode = launch(servers.vllm, "kv_consumer", theirs, env={"VLLM_KV_CACHE_LAYOUT": "BLNHC"})
     proxy = launch(servers.proxy, [prefill.ready()], [decode.ready()], "--no-streaming").ready()
-    gives_the_same_tokens(proxy, prefill, [decode], expected)
+    gives_the_same_tokens(proxy, prefill, [decode], undivided)
 
 
 @pytest.mark.slow

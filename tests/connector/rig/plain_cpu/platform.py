@@ -20,6 +20,13 @@ class PlainCpu(CpuPlatform):
         return CpuArchEnum.OTHER
 
     @classmethod
+    def pre_register_and_update(cls, parser=None) -> None:
+        from vllm.model_executor.models import registry
+
+        # vLLM would import itself in another process to look at the model, so as not to start CUDA in this one.
+        registry._run_in_subprocess = lambda inspect: inspect()
+
+    @classmethod
     def get_attn_backend_cls(cls, *args, **kwargs) -> str:
         return "plain_cpu.attention.Backend"
 
