@@ -38,7 +38,7 @@ fn relay(caller: TcpStream, prefill: &str, fault: Option<&Fault>) -> Result<()> 
         }
         Caller::Member(mut caller) => {
             let mut onward = control::call(onward, &secrets)?;
-            [&*caller, &onward].map(|end| end.socket().set_nonblocking(true).unwrap());
+            [&*caller, &onward].iter().for_each(|end| end.socket().set_nonblocking(true).unwrap());
             loop {
                 pass(&mut caller, &mut onward, fault).and(pass(&mut onward, &mut caller, fault))?;
                 std::thread::sleep(Duration::from_micros(200));
@@ -68,7 +68,7 @@ fn transfer(way: &Config, fault: &Fault) -> bool {
         prefill.agent.publish("r", Publish::new(BLOCK_TOKENS)).unwrap();
         let (received, healthy) =
             (decode.agent.poll(PATIENCE), [&prefill, &decode].map(|rank| rank.agent.stats().healthy));
-        [&prefill, &decode].map(|rank| rank.agent.close());
+        [&prefill, &decode].iter().for_each(|rank| rank.agent.close());
         over.store(true, Ordering::Relaxed);
         TcpStream::connect(front).unwrap();
         (healthy == [true; 2]).then_some([received, prefill.agent.poll(PATIENCE)])
