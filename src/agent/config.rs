@@ -167,8 +167,13 @@ fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
     }
     match Size::deserialize(deserializer)? {
         Size::Bytes(bytes) => Ok(bytes),
-        Size::Text(text) => parse_size::parse_size(text.trim())
-            .map_err(|_| de::Error::custom(format_args!("{text:?} is not a size; write it like \"32MiB\" or \"1GB\""))),
+        Size::Text(text) => {
+            // The parser overflows on some longer numbers.
+            let short = text.bytes().filter(u8::is_ascii_digit).count() <= 20;
+            short.then(|| parse_size::parse_size(text.trim()).ok()).flatten().ok_or_else(|| {
+                de::Error::custom(format_args!("{text:?} is not a size; write it like \"32MiB\" or \"1GB\""))
+            })
+        }
     }
 }
 

@@ -8,6 +8,7 @@ mod driver;
 #[cfg(test)]
 mod fuzz;
 mod ledger;
+mod process;
 mod progress;
 mod published;
 mod request;
@@ -103,7 +104,7 @@ impl Agent {
             pool_gate,
             fabric,
             progress: Mutex::new(Some(progress)),
-            process: std::process::id(),
+            process: process::id(),
         })
     }
 
@@ -235,11 +236,7 @@ impl Agent {
     /// A forked child has none of the threads, so a lock that one of them held is never freed.
     fn check_process(&self) -> Result<()> {
         let owner = self.process;
-        ensure!(
-            std::process::id() == owner,
-            Closed,
-            "the agent belongs to process {owner}; make a new one after a fork"
-        );
+        ensure!(process::id() == owner, Closed, "the agent belongs to process {owner}; make a new one after a fork");
         Ok(())
     }
 

@@ -23,16 +23,13 @@ pub fn every_way() -> Vec<Config> {
     every_way_in_json().iter().map(|way| config(&way.to_string())).collect()
 }
 
-/// `KVFERRY_TEST_AGENTS` lists the settings of each RDMA transport that can run here.
+/// `KVFERRY_TEST_AGENTS` lists the settings of other transports to test in their place.
 fn every_transport_in_json() -> Vec<Value> {
     static SKIPPED: Once = Once::new();
-    let fabrics = std::env::var("KVFERRY_TEST_AGENTS").unwrap_or_else(|_| {
+    std::env::var("KVFERRY_TEST_AGENTS").map(|agents| serde_json::from_str(&agents).unwrap()).unwrap_or_else(|_| {
         SKIPPED.call_once(|| crate::support::skipped("efa and roce, which tests/fabrics.sh provides"));
-        "[]".into()
-    });
-    let mut agents = vec![json!({"transport": "loopback"}), json!({"transport": "tcp"})];
-    agents.extend(serde_json::from_str::<Vec<Value>>(&fabrics).unwrap());
-    agents
+        vec![json!({"transport": "loopback"}), json!({"transport": "tcp"})]
+    })
 }
 
 /// Each with the mode and the paths that it chooses.

@@ -8,11 +8,10 @@ import pytest
 
 from ranks import run_python
 
-WAYS = [
+WAYS = json.loads(os.environ.get("KVFERRY_TEST_AGENTS", "[]")) or [
     {"transport": "loopback", "alloc": True},
     {"transport": "loopback", "mode": "write"},
     {"transport": "tcp"},
-    *json.loads(os.environ.get("KVFERRY_TEST_AGENTS", "[]")),
 ]
 
 # The requests can move 8 GiB and then wait for a publish, and `busy` returns as soon as the first bytes are there.

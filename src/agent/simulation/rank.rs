@@ -85,7 +85,7 @@ impl Rank {
             pool_gate: local.pool.gate().clone(),
             fabric: None,
             progress: None.into(),
-            process: std::process::id(),
+            process: crate::agent::process::id(),
         };
         let skew = if scenario.has(Fault::SkewedClocks) { fastrand::f64() } else { 0.5 };
         Self {

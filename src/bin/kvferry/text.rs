@@ -21,7 +21,7 @@ pub fn read(path: &Path) -> Result<String> {
 
 /// Prints a result. A reader that has left, like `head`, is no error.
 pub fn print(text: impl Display) -> Result<()> {
-    match writeln!(io::stdout().lock(), "{text}") {
+    match writeln!(io::stdout().lock(), "{}", inert(text)) {
         Err(cause) if cause.kind() == ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write the output"),
     }
@@ -29,7 +29,20 @@ pub fn print(text: impl Display) -> Result<()> {
 
 /// Prints to standard error, if anyone listens.
 pub fn note(text: impl Display) {
-    let _ = writeln!(io::stderr().lock(), "{text}");
+    let _ = writeln!(io::stderr().lock(), "{}", inert(text));
+}
+
+/// What a file or a peer said must not steer the terminal. The escapes are JSON's, so that stays valid.
+fn inert(text: impl Display) -> String {
+    let mut inert = String::new();
+    for c in text.to_string().replace("\r\n", "\n").chars() {
+        if c.is_control() && !matches!(c, '\n' | '\t') {
+            inert += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            inert.push(c);
+        }
+    }
+    inert
 }
 
 /// From now on, prints the library's warnings.

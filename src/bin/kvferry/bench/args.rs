@@ -117,7 +117,7 @@ fn tokens(text: &str) -> Result<u64> {
 }
 
 fn size(text: &str) -> Result<u64> {
-    parse_size::parse_size(text.trim()).context("write a size like 32MiB or 1GB")
+    Ok(Config::from_json(&serde_json::json!({"staging_bytes": text}).to_string())?.staging_bytes)
 }
 
 fn device(text: &str) -> Result<Device> {
