@@ -55,6 +55,9 @@ pub use copy::After;
 pub use error::{Code, Error, Result};
 pub use layout::{Axis, Dtype, Group, GroupKind, Interleave, Kv, Layout, Paged, Role, Scale, State, Tensor};
 pub use memory::{Buffer, SharedMemory, alloc};
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use plan::cost::Adapters;
 pub use plan::{Description, Flow, Mode, Path, Plan, Transport};
 pub use protocol::{Ending, Event, Report};
 pub use transport::rdma::{Provider, RailStats};

@@ -2,17 +2,17 @@
 #![allow(dead_code, reason = "each benchmark uses a part")]
 
 use kvferry::{
-    Agent, Blocks, Buffer, Config, Dtype, Ending, Layout, Offer, Paged, Receive, Role, SharedMemory, Tensor,
+    Agent, Blocks, Buffer, Config, Dtype, Ending, Layout, Offer, Paged, Receive, Report, Role, SharedMemory, Tensor,
 };
 use std::io::{BufRead, BufReader, Write};
-use std::net::TcpStream;
+use std::ops::Range;
 use std::process::{Child, ChildStdout, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const LAYERS: usize = 64;
 const CHILD: &str = "KVFERRY_BENCH_PREFILL";
 
-pub struct Rank {
+struct Rank {
     agent: Agent,
     pool: SharedMemory,
     table: Vec<u32>,
@@ -39,7 +39,7 @@ impl Rank {
     }
 
     /// Only while no request is live.
-    pub fn bytes(&mut self) -> &mut [u8] {
+    fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the agent touches the pool only for a live request, which needs `self` too.
         unsafe { std::slice::from_raw_parts_mut(self.pool.as_ptr(), self.pool.len()) }
     }
@@ -54,8 +54,9 @@ impl Rank {
         }
     }
 
-    fn request(&self) -> (Blocks, u64) {
-        (Blocks::new().table("attn", self.table.iter().copied()), self.table.len() as u64)
+    /// A request for some of the pool's tokens.
+    fn request(&self, part: Range<usize>) -> (Blocks, u64) {
+        (Blocks::new().table("attn", self.table[part.clone()].iter().copied()), part.len() as u64)
     }
 }
 
@@ -66,64 +67,76 @@ pub fn serve_if_child() {
     let mut rank = Rank::new(piece, bytes, &settings);
     rank.pieces(|piece, value| piece.fill(value));
     for (number, line) in std::io::stdin().lines().map(Result::unwrap).enumerate() {
-        if line.is_empty() {
-            let (blocks, tokens) = rank.request();
-            rank.agent.offer(&number.to_string(), Offer::new(blocks, tokens)).unwrap();
-            println!("{number} {}", rank.agent.address());
-        } else {
-            TcpStream::connect(line).unwrap().write_all(rank.bytes()).unwrap();
-        }
+        let (blocks, tokens) = rank.request(serde_json::from_str(&line).unwrap());
+        rank.agent.offer(&number.to_string(), Offer::new(blocks, tokens)).unwrap();
+        println!("{number} {}", rank.agent.address());
         while rank.agent.poll(Duration::ZERO).is_some() {}
     }
     std::process::exit(0);
 }
 
 pub struct Pair {
-    pub decode: Rank,
+    decode: Rank,
     pub prefill: Child,
     answers: BufReader<ChildStdout>,
 }
 
 impl Pair {
-    /// It has already moved one request, so that its link is up.
     pub fn new(piece: usize, bytes: usize, settings: &str) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
         command.env(CHILD, serde_json::to_string(&(piece, bytes, settings)).unwrap());
         let mut prefill = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let answers = BufReader::new(prefill.stdout.take().unwrap());
-        let mut pair = Self { decode: Rank::new(piece, bytes, settings), prefill, answers };
-        pair.transfer();
-        pair
+        Self { decode: Rank::new(piece, bytes, settings), prefill, answers }
     }
 
-    fn tell(&self, line: &str) {
-        writeln!(self.prefill.stdin.as_ref().unwrap(), "{line}").unwrap();
+    /// How many tokens the pools hold.
+    pub fn tokens(&self) -> usize {
+        self.decode.table.len()
     }
 
-    /// The time from `receive` to its event. The pool is wiped before, and every byte is checked after.
-    pub fn transfer(&mut self) -> Duration {
-        self.decode.bytes().fill(0);
-        self.tell("");
+    pub fn offer(&mut self, part: Range<usize>) -> Offered {
+        writeln!(self.prefill.stdin.as_ref().unwrap(), "{}", serde_json::json!(part)).unwrap();
         let mut answer = String::new();
         self.answers.read_line(&mut answer).unwrap();
-        let ((request, source), (blocks, tokens)) = (answer.split_once(' ').unwrap(), self.decode.request());
-        let start = Instant::now();
-        self.decode.agent.receive(request, source, Receive::new(blocks, tokens)).unwrap();
-        let event = self.decode.agent.poll(Duration::MAX).unwrap();
-        let elapsed = start.elapsed();
-        assert_eq!(event.kind, Ending::Received, "{event:?}");
-        self.decode.pieces(|piece, value| assert!(piece.iter().fold(true, |all, &byte| all & (byte == value))));
-        elapsed
+        let ((request, source), (blocks, tokens)) = (answer.split_once(' ').unwrap(), self.decode.request(part));
+        Offered { request: request.into(), source: source.into(), receive: Receive::new(blocks, tokens) }
     }
 
-    /// The time for the same bytes to cross one plain socket, from pool to pool.
-    pub fn stream(&mut self) -> Duration {
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        self.tell(&listener.local_addr().unwrap().to_string());
-        let (mut socket, start) = (listener.accept().unwrap().0, Instant::now());
-        std::io::Read::read_exact(&mut socket, self.decode.bytes()).unwrap();
-        start.elapsed()
+    pub fn receive(&self, Offered { request, source, receive }: Offered) {
+        self.decode.agent.receive(&request, &source, receive).unwrap();
     }
+
+    /// Waits for the next ending.
+    pub fn received(&self) -> Report {
+        let event = self.decode.agent.poll(Duration::MAX).unwrap();
+        assert_eq!(event.kind, Ending::Received, "{event:?}");
+        event.report
+    }
+
+    pub fn transfer(&mut self, part: Range<usize>) -> Report {
+        let offered = self.offer(part);
+        self.receive(offered);
+        self.received()
+    }
+
+    /// Every token must have been received.
+    pub fn check(&mut self) {
+        self.decode.pieces(|piece, value| assert!(piece.iter().fold(true, |all, &byte| all & (byte == value))));
+    }
+
+    /// It has moved its whole pool once, so that its link is up.
+    pub fn warm(mut self) -> Self {
+        self.transfer(0..self.tokens());
+        self.check();
+        self
+    }
+}
+
+pub struct Offered {
+    request: String,
+    source: String,
+    receive: Receive,
 }
 
 impl Drop for Pair {
@@ -131,4 +144,19 @@ impl Drop for Pair {
         drop(self.prefill.stdin.take());
         self.prefill.wait().unwrap();
     }
+}
+
+/// The CPU time of those of a process's threads whose names start with `prefix`.
+pub fn cpu_seconds(process: u32, prefix: &str) -> f64 {
+    let threads = std::fs::read_dir(format!("/proc/{process}/task")).unwrap().map(|thread| thread.unwrap().path());
+    let read = |file| std::fs::read_to_string(file).unwrap_or_default();
+    let named = threads.filter(|thread| read(thread.join("comm")).starts_with(prefix));
+    named.filter_map(|thread| read(thread.join("schedstat")).split(' ').next()?.parse::<f64>().ok()).sum::<f64>() / 1e9
+}
+
+/// The value that this share of the others lies below.
+pub fn quantile(values: impl Iterator<Item = f64>, share: f64) -> f64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    values[(values.len() as f64 * share) as usize]
 }

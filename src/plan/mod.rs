@@ -5,6 +5,7 @@
 
 mod agree;
 mod assign;
+pub(crate) mod cost;
 mod describe;
 mod lines;
 mod path;

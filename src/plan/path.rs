@@ -52,8 +52,7 @@ impl Transport {
         let break_even = match self {
             Self::Auto | Self::Loopback => 32 << 10,
             Self::Tcp => 4 << 10,
-            // Below this an adapter runs out of operations a second before it fills its link.
-            Self::Efa | Self::Roce => 128 << 10,
+            Self::Efa | Self::Roce => return super::cost::cheaper_path(self, piece_bytes),
         };
         if piece_bytes >= break_even { Path::Direct } else { Path::Packed }
     }

@@ -97,3 +97,20 @@ fn a_closed_pipe_is_no_error() {
     let output = command("plan --model kimi-k3").stdout(writer).output().unwrap();
     assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
 }
+
+#[test]
+fn the_estimate_is_the_busiest_ranks_time_and_says_that_it_is_one() {
+    // 80 layers of 8 heads with K and V of 128 bf16 values. Each decode rank takes a quarter.
+    let (flags, bytes) = ("--model llama-3.1-70b --prefill tp=8 --decode tp=4", 8192u64 * 80 * 8 * 2 * 128 * 2);
+    for (host, rate) in [("p5en", 45.5e9), ("P6-B300 --tokens 8k", 91e9), ("roce", 45.5e9)] {
+        let estimate = &json(&format!("plan {flags} --host {host}"))["estimate"];
+        assert_eq!(estimate["bytes"], bytes);
+        assert!((estimate["seconds"].as_f64().unwrap() * rate * 4.0 / bytes as f64 - 1.0).abs() < 1e-9, "{estimate}");
+    }
+    let line = "Estimate, not a measurement: 2.50 GiB for 8192 tokens in 14.75 ms, at 400 Gb/s a rank.";
+    assert!(lines(&format!("{flags} --host p5")).contains(&line.into()));
+
+    let hybrid = "--model kimi-k3 --prefill tp=2,dcp=2 --decode tp=4,dcp=4 --tokens 77";
+    let moved = json(&format!("bench {hybrid} --requests 1"));
+    assert_eq!(json(&format!("plan {hybrid} --host p5"))["estimate"]["bytes"], moved["bytes"]);
+}

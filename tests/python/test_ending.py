@@ -1,4 +1,4 @@
-"""A process may end its agents, or itself, in the middle of transfers. It neither hangs, crashes nor leaves anything."""
+"""A process may end its agents, or itself, in the middle of transfers. Nothing hangs, crashes or is left behind."""
 
 import json
 import os

@@ -86,8 +86,8 @@ class Rank:
         while True:
             wait([self.router, self.agent.fileno()], timeout=1)
             while self.router.poll():
-                call, *arguments = self.router.recv()
-                getattr(self, call)(*arguments)
+                for call, *arguments in self.router.recv():
+                    getattr(self, call)(*arguments)
             if endings := [self.end(event) for event in self.agent.poll()]:
                 self.router.send(endings)
             number, (_, _, started) = next(iter(self.live.items()), (None, (0, 0, time.monotonic())))

@@ -11,10 +11,11 @@ import json
 import multiprocessing
 import os
 import random
+import select
 import signal
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -60,14 +61,21 @@ class Router:
         self.engines = self.prefills + self.decodes
         # For each request, the pipes of the ranks that have yet to end it.
         self.waiting, self.agenda, self.tasks = {}, [], itertools.count()
-        self.killed, self.stopped, self.must_succeed = set(), set(), False
+        self.killed, self.stopped, self.must_succeed, self.outboxes = set(), set(), False, defaultdict(list)
 
     def later(self, delay, task):
         heapq.heappush(self.agenda, (time.monotonic() + delay, next(self.tasks), task))
 
     def send(self, pipe, *call):
-        if pipe not in self.killed:
-            pipe.send(call)
+        self.outboxes[pipe].append(call)
+
+    def flush(self):
+        """Never waits, since only this process can wake a rank that it has stopped."""
+        for pipe in self.killed & self.outboxes.keys():
+            del self.outboxes[pipe]
+        for pipe in select.select([], self.outboxes, [], 0)[1]:
+            with contextlib.suppress(ConnectionError):
+                pipe.send(self.outboxes.pop(pipe))
 
     def begin(self, prefill, decode, delay):
         number, tokens = next(self.numbers), random.randint(1, rank.MOST_TOKENS)
@@ -92,6 +100,7 @@ class Router:
     def pump(self):
         while self.agenda and self.agenda[0][0] <= time.monotonic():
             heapq.heappop(self.agenda)[2]()
+        self.flush()
         for pipe in wait([pipe for engine in self.engines for pipe in engine.pipes if pipe not in self.killed], 0.005):
             for number, ending, error in self.hear(pipe):
                 assert not self.must_succeed or ending in ("received", "released"), f"{ending} with no fault: {error}"
@@ -102,7 +111,9 @@ class Router:
         try:
             return pipe.recv()
         except (EOFError, ConnectionError):
-            sys.exit("a rank has died by itself")
+            (process,) = (engine.processes[engine.pipes.index(pipe)] for engine in self.engines if pipe in engine.pipes)
+            process.join()
+            sys.exit(f"a rank has died by itself, with status {process.exitcode}")
 
     def kill(self, engine, number):
         engine.processes[number].kill()
@@ -159,7 +170,7 @@ class Router:
             self.pump()
 
     def drain(self):
-        while self.waiting or self.agenda:
+        while self.waiting or self.agenda or self.outboxes:
             self.pump()
 
     def checkpoint(self):
@@ -174,7 +185,7 @@ class Router:
         self.must_succeed = False
         usage = {}
         for pipe in (pipe for engine in self.engines for pipe in engine.pipes):
-            pipe.send(["measure"])
+            pipe.send([["measure"]])
             usage[pipe] = self.hear(pipe)
         return [usage[pipe] for pipe in self.prefills[0].pipes + self.decodes[0].pipes]
 

@@ -7,6 +7,16 @@ use itertools::Itertools;
 use kvferry::{Description, Layout, Plan};
 use std::path::{Path, PathBuf};
 
+const MAX_TOKENS: u64 = 1 << 24;
+
+pub fn tokens(text: &str) -> Result<u64> {
+    let text = text.trim().replace('_', "");
+    let (digits, unit) = text.strip_suffix(['k', 'K']).map_or((text.as_str(), 1), |digits| (digits, 1024));
+    let tokens = digits.parse::<u64>().ok().map(|count| count.saturating_mul(unit));
+    let tokens = tokens.filter(|tokens| (1..=MAX_TOKENS).contains(tokens));
+    tokens.with_context(|| format!("give a whole number from 1 to {MAX_TOKENS}, like 8192 or 8k"))
+}
+
 pub fn model_help() -> String {
     format!("A preset file, or one of: {}", model::preset_names())
 }

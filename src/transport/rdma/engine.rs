@@ -39,6 +39,8 @@ impl Resources {
 
 pub(super) struct Engine {
     links: BTreeMap<u64, Link>,
+    /// The order in which they get the room in the rails' queues, and whether each took some in the last turn.
+    order: Vec<(u64, bool)>,
     next_link: u64,
     resources: Resources,
     /// Addresses that a lost peer's emulated operations may still reach. They are freed after the adapters.
@@ -51,12 +53,14 @@ impl Engine {
     pub fn new(rails: Vec<Rail>, device: Option<Arc<dyn Device>>, shared: Arc<Shared>) -> Self {
         *shared.rails.lock() = rails.iter().map(|rail| rail.stats.clone()).collect();
         let resources = Resources { rails, device, finished: Vec::new(), health_changed: false };
-        Self { links: BTreeMap::new(), next_link: 0, resources, quarantine: Vec::new(), shared, stop_by: None }
+        let (links, order, quarantine) = Default::default();
+        Self { links, order, next_link: 0, resources, quarantine, shared, stop_by: None }
     }
 
     pub fn open_link(&mut self, role: Role, verdicts: Verdicts) -> u64 {
         self.next_link += 1;
         self.links.insert(self.next_link, Link::new(self.next_link, role, verdicts));
+        self.order.push((self.next_link, false));
         self.next_link
     }
 
@@ -112,7 +116,10 @@ impl Engine {
                 link.on_end(resources, &flight, result, now);
             }
         }
-        self.links.values_mut().for_each(|link| link.advance(resources, now));
+        self.order.retain_mut(|(id, posted)| {
+            self.links.get_mut(id).map(|link| *posted = link.advance(resources, now)).is_some()
+        });
+        self.order.sort_by_key(|&(_, posted)| posted);
         self.excuse_since(now);
         if busy || self.resources.health_changed {
             self.publish();

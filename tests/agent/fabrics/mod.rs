@@ -59,7 +59,7 @@ fn efa(adapters: &[u8], mut settings: Value) -> Config {
     config(&settings.to_string())
 }
 
-/// Blocks of 128 KiB, which is just enough for the direct path.
+/// Blocks of 128 KiB, which is enough for the direct path.
 fn large() -> (Vec<Spec>, Shape) {
     (gqa(2, 8, 256), Shape { blocks: 16, axes: "block kv token head dim".into(), ..tp(1) })
 }

@@ -3,7 +3,8 @@
 use super::{assert_says, efa, engine, isolated, line, poster, rails, serve, set_link, two_rails};
 use crate::engine::{Engine, eventually};
 use crate::oracle::{Shape, gqa, tp};
-use kvferry::{Code, Ending, Mode, Path};
+use crate::plain::{Plain, table};
+use kvferry::{Code, Ending, Mode, Offer, Path, Receive};
 use serde_json::json;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -123,6 +124,29 @@ fn a_full_send_queue_only_delays() {
         assert!(decode.ends(512, Ending::Received).iter().all(|event| event.report.operations > 32));
         prefill.ends(512, Ending::Released);
         decode.assert_exact();
+    });
+}
+
+#[test]
+fn a_peer_whose_request_fills_the_send_queue_starves_no_other() {
+    isolated(&["EFA_SIM_SQ_DEPTH=16 EFA_SIM_JITTER_US=2000"], |_| {
+        const PIECES: usize = 100_000;
+        let rank = || Plain::new(2 * PIECES, 1, &efa(&[0], json!({"mode": "read", "path": "direct"})));
+        let (prefills, decode) = ([rank(), rank()], rank());
+        let start = |prefill: &Plain, request: &str, blocks: Vec<usize>| {
+            let tokens = blocks.len() as u64;
+            prefill.agent.offer(request, Offer::new(table(blocks.clone()), tokens)).unwrap();
+            decode.agent.receive(request, prefill.agent.address(), Receive::new(table(blocks), tokens)).unwrap();
+        };
+        for prefill in &prefills {
+            start(prefill, "first contact", vec![1]);
+            decode.ends(Ending::Received);
+        }
+        start(&prefills[0], "large", (0..PIECES).map(|piece| 2 * piece).collect());
+        eventually("under way", || rails(&decode.agent)[0].operations > 100);
+        start(&prefills[1], "small", vec![1]);
+        assert_eq!(decode.ends(Ending::Received).request, "small");
+        assert!(rails(&decode.agent)[0].operations < PIECES as u64 / 2);
     });
 }
 

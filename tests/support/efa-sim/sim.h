@@ -40,7 +40,7 @@ struct config {
 	const char *dir;
 	unsigned host, devices, caps, send_depth, max_rdma, dead_status;
 	uint64_t seed, jitter_us, timeout_ms, page_budget, max_mr;
-	bool trace, reuse_keys, dmabuf;
+	bool trace, reuse_keys, dmabuf, hollow;
 };
 
 /* A "nic" is host * MAX_DEVICES + device. It is also the address handle number.

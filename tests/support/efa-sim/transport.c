@@ -281,6 +281,10 @@ void transport_step(struct flight *flight, uint64_t now)
 	struct iovec buffers[SEND_SPANS] = { 0 };
 	int result;
 
+	if (config.hollow && flight->request.op != OP_SEND) {
+		finish(flight, ST_OK);
+		return;
+	}
 	/* The acknowledgement can be lost too, so a failed request may have had its full effect. */
 	if (flight->stage == ACKNOWLEDGING) {
 		if (link_up(source_of(flight)->nic) && link_up(flight->request.ah))

@@ -72,6 +72,7 @@ static void read_settings(void)
 	config.max_mr = setting("EFA_SIM_MAX_MR", UINT64_MAX, 1, UINT64_MAX);
 	config.reuse_keys = setting("EFA_SIM_REUSE_KEYS", 0, 0, 1);
 	config.dmabuf = setting("EFA_SIM_DMABUF", 1, 0, 1);
+	config.hollow = setting("EFA_SIM_HOLLOW", 0, 0, 1);
 	config.trace = setting("EFA_SIM_TRACE", 0, 0, 1);
 }
 

@@ -7,14 +7,12 @@ use clap::{ValueEnum, value_parser};
 use kvferry::{Config, Mode, Path};
 use std::path::PathBuf;
 
-const MAX_TOKENS: u64 = 1 << 24;
-
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     pub(super) pair: deployment::Flags,
     /// The tokens of one request; 8k is 8192
-    #[arg(long, default_value = "2048", value_parser = tokens)]
+    #[arg(long, default_value = "2048", value_parser = deployment::tokens)]
     pub(super) tokens: u64,
     /// The timed requests, rounded up to a multiple of --in-flight [default: 10 times --in-flight]
     #[arg(long, value_parser = value_parser!(u64).range(1..=1_000_000))]
@@ -106,14 +104,6 @@ impl Args {
             (Device::Cuda(_), Some(_)) => bail!("--memory is for host pools; leave it out with --device cuda"),
         })
     }
-}
-
-fn tokens(text: &str) -> Result<u64> {
-    let text = text.trim().replace('_', "");
-    let (digits, unit) = text.strip_suffix(['k', 'K']).map_or((text.as_str(), 1), |digits| (digits, 1024));
-    let tokens = digits.parse::<u64>().ok().map(|count| count.saturating_mul(unit));
-    let tokens = tokens.filter(|tokens| (1..=MAX_TOKENS).contains(tokens));
-    tokens.with_context(|| format!("give a whole number from 1 to {MAX_TOKENS}, like 8192 or 8k"))
 }
 
 fn size(text: &str) -> Result<u64> {

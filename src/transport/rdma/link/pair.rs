@@ -116,7 +116,7 @@ impl Pair {
         let span =
             Span { local: local.key.range.start, remote: key.range.start, len: PROBE_BYTES.min(rail.nic.largest()) };
         let posted = rail.post(Flight { purpose, verb, span, peer: self.peer.clone(), local, _access: None }, &key)?;
-        self.on_post(posted.then_some(span.len), now);
+        self.on_post(rail, posted.then_some(span.len), now);
         self.next_step = self.next_step.filter(|_| !posted);
         Ok(())
     }
@@ -132,9 +132,11 @@ impl Pair {
         Ok((local.clone(), remote, Span { len, ..span }))
     }
 
-    /// `None` if the queue was full.
-    pub fn on_post(&mut self, bytes: Option<u64>, now: Instant) {
-        self.waiting_since.get_or_insert(now);
+    /// `None` if the adapter did not take it. A queue that is full of others' work says nothing about this pair.
+    pub fn on_post(&mut self, rail: &Rail, bytes: Option<u64>, now: Instant) {
+        if bytes.is_some() || rail.has_room() {
+            self.waiting_since.get_or_insert(now);
+        }
         self.posted += u64::from(bytes.is_some());
         self.flying += usize::from(bytes.is_some());
         self.bytes += bytes.unwrap_or(0);

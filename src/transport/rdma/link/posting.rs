@@ -28,10 +28,10 @@ impl Link {
         !self.jobs.is_empty()
     }
 
-    /// Posts what it can.
-    pub fn advance(&mut self, resources: &mut Resources, now: Instant) {
+    /// Posts what it can, and returns whether that was any of its jobs.
+    pub fn advance(&mut self, resources: &mut Resources, now: Instant) -> bool {
         self.tend(resources, now);
-        let mut full = Vec::new();
+        let (mut full, mut posted) = (Vec::new(), false);
         while let Some(&id) = self.turns.front() {
             if !self.jobs.get(&id).is_some_and(Job::has_spans) {
                 self.turns.pop_front();
@@ -41,7 +41,9 @@ impl Link {
                 self.turns.rotate_left(1);
                 self.turn_bytes = 0;
             } else if let Some(ends) = self.emptiest(resources, &full) {
-                if !self.post(resources, ends, id, now) {
+                if self.post(resources, ends, id, now) {
+                    posted = true;
+                } else {
                     full.push(ends);
                 }
             } else {
@@ -52,6 +54,7 @@ impl Link {
             self.pairs.values_mut().for_each(|pair| pair.on_drained());
         }
         self.check_stranded(resources, now);
+        posted
     }
 
     /// Among the best pairs that are up. Ties go to the one that has done least, so that short jobs use every rail.
@@ -83,7 +86,7 @@ impl Link {
         job.operations += u64::from(sent > 0);
         self.turn_bytes += sent;
         match posted {
-            Ok(posted) => pair.on_post(posted.then_some(sent), now),
+            Ok(posted) => pair.on_post(rail, posted.then_some(sent), now),
             Err(cause) => self.fail_pair(resources, ends, cause, now),
         }
         sent > 0

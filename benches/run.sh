@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Usage: run.sh [OPTION...]   kvferry beside NIXL, Mooncake and the ceilings; --help has the options
+#        run.sh costs         what a call, a first contact, an adapter's operation and ten times the work cost
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+if [ "${1:-}" = costs ]; then
+    cargo build --locked --release -p kvferry -p kvferry-c
+    "${CC:-cc}" -O2 -Iffi/c benches/calls.c target/release/libkvferry.a -lpthread -ldl -lm -o target/release/calls
+    target/release/calls
+    cargo bench --locked --quiet --bench contact --bench footprint --bench overtaking --bench scaling
+    EFA_SIM_HOLLOW=1 EFA_SIM_SEED=0 exec tests/fabrics.sh cargo bench --locked --quiet --bench posting
+fi
+
+libraries=$(PATH=$PATH:/sbin:/usr/sbin ldconfig -p)
+for needed in libibverbs.so.1 librdmacm.so.1 libnuma.so.1; do
+    [[ $libraries == *$needed* ]] && command -v ip >/dev/null && continue
+    echo "the peers need more: apt-get install iproute2 libibverbs1 librdmacm1 libnuma1" >&2
+    exit 1
+done
+[ -x target/peers/bin/pip ] || python3 -m venv target/peers
+target/peers/bin/pip install --quiet --no-deps -r benches/peers/requirements.txt
+target/peers/bin/pip install --quiet matplotlib numpy
+KVFERRY_BUILD_PROFILE=release target/peers/bin/pip install --quiet --no-deps --force-reinstall .
+exec target/peers/bin/python benches/peers/compare.py "$@"

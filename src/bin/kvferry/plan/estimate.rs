@@ -1,0 +1,56 @@
+//! How long a request would take between hosts of a known shape.
+
+use crate::deployment::Pair;
+use crate::text;
+use anyhow::Result;
+use clap::ValueEnum;
+use kvferry::{Adapters, Plan, Transport};
+
+#[derive(Clone, Copy, ValueEnum, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Host {
+    P5,
+    P5en,
+    P6B200,
+    P6B300,
+    /// One 400 Gb/s adapter for each GPU
+    Roce,
+}
+
+#[derive(serde::Serialize)]
+pub struct Estimate {
+    host: Host,
+    /// Of each rank.
+    gigabits: u32,
+    tokens: u64,
+    bytes: u64,
+    seconds: f64,
+}
+
+impl Estimate {
+    pub fn new(pair: &Pair, host: Host, tokens: u64) -> Result<Self> {
+        let (transport, gigabits) = match host {
+            Host::P5 | Host::P5en | Host::P6B200 => (Transport::Efa, 400),
+            Host::P6B300 => (Transport::Efa, 800),
+            Host::Roce => (Transport::Roce, 400),
+        };
+        let plan = Plan::new(&pair.prefill, &pair.decode)?;
+        let (bytes, seconds) = Adapters { transport, gigabits: gigabits.into() }.estimate(&plan, tokens)?;
+        Ok(Self { host, gigabits, tokens, bytes, seconds })
+    }
+}
+
+impl std::fmt::Display for Estimate {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (tokens, size, gigabits) = (text::counted(self.tokens, "token"), text::size(self.bytes), self.gigabits);
+        writeln!(
+            f,
+            "Estimate, not a measurement: {size} for {tokens} in {:.2} ms, at {gigabits} Gb/s a rank.",
+            self.seconds * 1e3
+        )?;
+        write!(
+            f,
+            "It assumes GPUDirect and an idle fabric, and leaves out the round trips that start and end a request."
+        )
+    }
+}
