@@ -60,7 +60,7 @@ impl End {
     /// Loses what is on its way, and all that follows. Its reader sees a reset, or only silence.
     pub fn cut(&self, reset: bool) {
         self.with(|pipe| {
-            pipe.frames.retain(|&(at, _)| at <= NOW.get());
+            pipe.frames.truncate(pipe.frames.iter().take_while(|(at, _)| *at <= NOW.get()).count());
             pipe.frames.extend(reset.then_some((NOW.get(), None)));
             pipe.cut = true;
         });

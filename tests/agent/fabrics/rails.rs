@@ -143,10 +143,10 @@ fn a_peer_whose_request_fills_the_send_queue_starves_no_other() {
             decode.ends(Ending::Received);
         }
         start(&prefills[0], "large", (0..PIECES).map(|piece| 2 * piece).collect());
-        eventually("under way", || rails(&decode.agent)[0].operations > 100);
+        eventually("under way", || decode.agent.stats().rails[0].operations > 100);
         start(&prefills[1], "small", vec![1]);
         assert_eq!(decode.ends(Ending::Received).request, "small");
-        assert!(rails(&decode.agent)[0].operations < PIECES as u64 / 2);
+        assert!(decode.agent.stats().rails[0].operations < PIECES as u64 / 2);
     });
 }
 

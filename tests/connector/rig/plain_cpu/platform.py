@@ -9,6 +9,11 @@ from vllm.platforms.interface import CpuArchEnum
 from . import kernels  # noqa: F401
 
 
+def _as_received(runner, tokens, received, sync_self):
+    """The V1 runner copies a pipeline stage's input to buffers that only a warm-up makes, and eager mode has none."""
+    return received
+
+
 class PlainCpu(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
@@ -28,6 +33,8 @@ class PlainCpu(CpuPlatform):
 
     @classmethod
     def get_attn_backend_cls(cls, *args, **kwargs) -> str:
+        if v1 := sys.modules.get("vllm.v1.worker.cpu_model_runner"):
+            v1.CPUModelRunner.sync_and_gather_intermediate_tensors = _as_received
         return "plain_cpu.attention.Backend"
 
     @classmethod
