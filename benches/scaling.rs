@@ -83,7 +83,7 @@ fn cost(work: Work) -> [f64; 2] {
 
 fn main() {
     const BASE: Work = Work { blocks: 4, layers: 8, peers: 1, requests: 1 };
-    let growths: [(&str, fn(u64) -> Work); 4] = [
+    let growths: [(_, fn(u64) -> _); 4] = [
         ("102,400 tokens", |times| Work { blocks: 6400 * times, ..BASE }),
         ("100 layers", |times| Work { layers: 100 * times, blocks: 64, ..BASE }),
         ("10 peers", |times| Work { peers: 10 * times, requests: 10 * times, ..BASE }),

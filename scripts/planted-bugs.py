@@ -60,6 +60,11 @@ BUGS: dict[str, tuple[str, str, str]] = {
         "pair.fenced = role.verb == Verb::Write;\n                self.say(Note::Down { ends, cause });",
         "",
     ),
+    "keep an idle link that is past use": (
+        "transport/rdma/link/mod.rs",
+        "self.tell.iter().for_each(|tell| tell(Err(error.clone())));",
+        "",
+    ),
     "trust staging that got a revoked key": (
         "transport/rdma/link/health.rs",
         "if rail.is_retired(&window.key) {",

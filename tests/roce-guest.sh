@@ -16,7 +16,7 @@ guest bash -ec 'doctor="target/release/kvferry doctor --peer-timeout 20"; $docto
     $doctor --adapters rxe_h1r1,rxe_h1r0 --peer 127.0.0.1:7000'
 
 agent='{"transport": "roce", "adapters": ["rxe_h0r0"], "peer_timeout": 20, "staging_bytes": "1MiB"}'
-KVFERRY_TEST_AGENTS="[$agent]" guest "$tests" --skip fabrics:: --skip gpu:: --test-threads 1
+KVFERRY_TEST_AGENTS="[$agent]" guest "$tests" --test-threads 1 endings:: processes:: streaming:: ways::
 
 if [ -d ../shared/conformance ]; then
     python3 -m venv target/roce-guest/venv

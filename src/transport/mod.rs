@@ -60,7 +60,8 @@ pub(crate) struct Parcel {
 }
 
 /// Sends a note to the channel's other end. It arrives before the word of any `done` that is called later.
-pub(crate) type Tell = Box<dyn Fn(Vec<u8>) + Send>;
+/// An error drops the link instead.
+pub(crate) type Tell = Box<dyn Fn(Result<Vec<u8>>) + Send>;
 
 /// One transport's end of a link. A sender's is called to `expose` or `write`, and a receiver's for the rest.
 ///

@@ -25,8 +25,8 @@ pub(in crate::agent) enum Input {
     Command(Command),
     /// A fence of this request is set.
     Fence(Key),
-    /// For the other end of a link's channel.
-    Note(LinkId, Vec<u8>),
+    /// For the other end of a link's channel, or why the channel is past use.
+    Note(LinkId, Result<Vec<u8>>),
     Moved(MoveId, Result<u64>),
     Accepted(Result<Option<Box<Established>>>),
     Discovered(Arc<str>, Result<Deployment>),

@@ -161,10 +161,12 @@ impl World {
         assert_eq!(self.network.borrow().registrations(), 0, "some memory is still registered");
     }
 
-    /// Runs until nothing is planned and no request is live.
+    /// Runs until nothing is planned, no request is live and no fabric has news.
     fn settle(&mut self) {
-        let mut steps = 0;
-        while !self.agenda.is_empty() || self.ranks.iter().any(|rank| !rank.live.is_empty()) {
+        let (mut steps, network) = (0, self.network.clone());
+        let is_busy =
+            |rank: &Rank| !rank.live.is_empty() || rank.host.iter().any(|host| host.is_woken(&network.borrow()));
+        while !self.agenda.is_empty() || self.ranks.iter().any(is_busy) {
             self.step();
             steps += 1;
             assert!(steps < MOST_STEPS, "the schedule never ends");

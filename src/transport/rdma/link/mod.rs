@@ -162,6 +162,7 @@ impl Link {
     }
 
     pub fn attach(&mut self, tell: Tell) {
+        self.broken.iter().for_each(|error| tell(Err(error.clone())));
         if let Err(waiting) = std::mem::replace(&mut self.tell, Ok(tell)) {
             waiting.into_iter().for_each(|note| self.say(note));
         }
@@ -169,7 +170,7 @@ impl Link {
 
     fn say(&mut self, note: Note) {
         match &mut self.tell {
-            Ok(tell) => tell(postcard::to_stdvec(&note).expect("a note is plain data")),
+            Ok(tell) => tell(Ok(postcard::to_stdvec(&note).expect("a note is plain data"))),
             Err(waiting) => waiting.push(note),
         }
     }
@@ -200,9 +201,10 @@ impl Link {
         self.staging.filter(|_| !self.role.posts && !self.role.on_device)
     }
 
-    /// Fails every job, now and later, which makes the agent drop the link.
+    /// Fails every job, and has the agent drop the link now, so that the next request connects afresh.
     fn give_up(&mut self, resources: &mut Resources, cause: &Error) {
         let error = self.broken.get_or_insert(error!(PeerLost, "{cause}"));
+        self.tell.iter().for_each(|tell| tell(Err(error.clone())));
         self.turns.clear();
         resources
             .finished
