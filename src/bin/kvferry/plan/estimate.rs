@@ -11,7 +11,9 @@ use kvferry::{Adapters, Plan, Transport};
 pub enum Host {
     P5,
     P5en,
+    #[value(name = "p6-b200")]
     P6B200,
+    #[value(name = "p6-b300")]
     P6B300,
     /// One 400 Gb/s adapter for each GPU
     Roce,
