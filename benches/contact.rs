@@ -14,7 +14,7 @@ fn deployment(shape: &str) -> Vec<(Agent, Vec<MmapMut>)> {
     command.args(["layouts", "--model", "kimi-k3", "--shape", shape, "--out"]).arg(folder.path());
     assert!(command.output().unwrap().status.success(), "{command:?}");
     let rank = |rank| {
-        let file = folder.path().join(format!("rank-{rank}.json"));
+        let file = folder.path().join(format!("rank-{rank:02}.json"));
         let layout = Layout::from_json(&std::fs::read_to_string(file).unwrap()).unwrap();
         let reserve = |bytes| MmapOptions::new().len(bytes as usize).no_reserve_swap().map_anon().unwrap();
         let mut pools: Vec<_> = layout.tensors().iter().map(|tensor| reserve(tensor.span())).collect();

@@ -47,13 +47,16 @@ impl Overlays {
             for &group in family {
                 let (Some(table), Some(tokens)) = (&tables[group], &wanted[group]) else { continue };
                 layout.check_table(group, table, tokens)?;
-                let entries = match layout.groups()[group].paged() {
-                    Some(paged) if zero_rest => paged.local_rows(tokens).start / paged.block_rows()..table.len() as u64,
-                    _ => layout.entries(group, tokens),
-                };
-                written.push(layout.written(group, table, entries)?);
+                let mut entries = layout.entries(group, tokens);
+                if let Some(paged) = layout.groups()[group].paged().filter(|_| zero_rest) {
+                    entries = paged.local_rows(tokens).start / paged.block_rows()..table.len() as u64;
+                    layout.check_blocks(group, table, entries.clone())?;
+                }
+                let blocks = table.get(entries.start as usize..entries.end as usize).unwrap_or_default();
+                written.push((blocks, layout.groups()[group].null_block()));
             }
-            if let Some(block) = first_repeat(written.into_iter().flatten()) {
+            let capacity = family.iter().map(|&group| layout.capacity(group)).max().unwrap_or(0);
+            if let Some(block) = first_repeat(&written, capacity) {
                 let names: Vec<_> = family.iter().map(|&group| format!("{:?}", layout.groups()[group].name)).collect();
                 let names = names.join(" and ") + if family.len() > 1 { ", which lie over the same bytes" } else { "" };
                 return Err(error!(
@@ -66,17 +69,20 @@ impl Overlays {
     }
 }
 
-/// This runs on the engine's thread, so it uses a bitmap unless the ids are so sparse that sorting is quicker.
-fn first_repeat(mut blocks: impl Iterator<Item = u64> + Clone) -> Option<u64> {
-    let (count, highest) = blocks.clone().fold((0, 0), |(count, highest), block| (count + 1, block.max(highest)));
-    if highest / 64 > count * 16 {
-        let mut sorted: Vec<_> = blocks.collect();
+/// Each list has blocks below `capacity`, and may have its null block. This runs on the engine's thread, so it uses a
+/// bitmap unless the blocks are so few that sorting is quicker.
+fn first_repeat(lists: &[(&[i64], Option<i64>)], capacity: u64) -> Option<i64> {
+    let mut real = lists.iter().map(|&(list, null)| list.iter().copied().filter(move |&block| Some(block) != null));
+    if capacity / 64 > lists.iter().map(|(list, _)| list.len() as u64).sum::<u64>() * 16 {
+        let mut sorted: Vec<_> = real.flatten().collect();
         sorted.sort_unstable();
         return sorted.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0]);
     }
-    let mut seen = vec![0u64; highest as usize / 64 + 1];
-    blocks.find(|block| {
-        let (word, bit) = (&mut seen[*block as usize / 64], 1 << (block % 64));
-        std::mem::replace(word, *word | bit) & bit != 0
+    let mut seen = vec![0u64; capacity.div_ceil(64) as usize];
+    real.find_map(|mut list| {
+        list.find(|&block| {
+            let (word, bit) = (&mut seen[block as usize / 64], 1 << (block % 64));
+            std::mem::replace(word, *word | bit) & bit != 0
+        })
     })
 }

@@ -1,8 +1,8 @@
 //! Block tables, and the checks that a call can make on them.
 
 use super::Layout;
-use crate::Result;
-use crate::error::ensure;
+use crate::error::{ensure, error};
+use crate::{Error, Result};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -21,8 +21,8 @@ impl Layout {
     /// How many entries of `tables` are not the null block.
     pub(crate) fn listed_blocks(&self, tables: &Tables) -> u64 {
         let real = |(group, table): (&super::Group, &Option<Table>)| {
-            let (null, table) = (group.null_block(), table.as_deref().unwrap_or_default());
-            table.iter().filter(|&&block| Some(block) != null).count() as u64
+            let table = table.as_deref().unwrap_or_default();
+            group.null_block().map_or(table.len(), |null| table.iter().filter(|&&block| block != null).count()) as u64
         };
         self.groups.iter().zip(tables).map(real).sum()
     }
@@ -43,43 +43,46 @@ impl Layout {
             entries.end
         );
         let null = self.groups[group].null_block();
-        for entry in entries {
-            let block = table[entry as usize];
-            ensure!(
-                Some(block) != null,
-                Argument,
-                "entry {entry} of group {name:?} is the null block {block}, but tokens {tokens:?} touch it; \
-                 narrow the range or give a real block"
-            );
-            self.check_block(group, entry, block)?;
-        }
-        Ok(())
-    }
-
-    /// The blocks that a receive writes at `entries`, each checked against the pool. Null blocks are passed over.
-    pub(crate) fn written<'a>(
-        &self,
-        group: usize,
-        table: &'a [i64],
-        entries: Range<u64>,
-    ) -> Result<impl Iterator<Item = u64> + Clone + use<'a>> {
-        let null = self.groups[group].null_block();
-        let written =
-            entries.map(|entry| (entry, table[entry as usize])).filter(move |&(_, block)| Some(block) != null);
-        written.clone().try_for_each(|(entry, block)| self.check_block(group, entry, block))?;
-        Ok(written.map(|(_, block)| block as u64))
-    }
-
-    #[inline]
-    fn check_block(&self, group: usize, entry: u64, block: i64) -> Result<()> {
-        let capacity = self.capacities[group];
+        let Some((entry, block)) = find(table, entries, |block| Some(block) == null || !self.has_block(group, block))
+        else {
+            return Ok(());
+        };
         ensure!(
-            u64::try_from(block).is_ok_and(|block| block < capacity),
+            Some(block) != null,
             Argument,
-            "entry {entry} of group {:?} is block {block}, but its pool has {capacity} blocks; use ids 0 to {}",
-            self.groups[group].name,
-            capacity - 1
+            "entry {entry} of group {name:?} is the null block {block}, but tokens {tokens:?} touch it; \
+             narrow the range or give a real block"
         );
-        Ok(())
+        Err(self.outside_the_pool(group, entry, block))
     }
+
+    /// Checks that each of `entries` is the null block, or a block of the pool.
+    pub(crate) fn check_blocks(&self, group: usize, table: &[i64], entries: Range<u64>) -> Result<()> {
+        let null = self.groups[group].null_block();
+        let stray = find(table, entries, |block| Some(block) != null && !self.has_block(group, block));
+        stray.map_or(Ok(()), |(entry, block)| Err(self.outside_the_pool(group, entry, block)))
+    }
+
+    pub(crate) fn capacity(&self, group: usize) -> u64 {
+        self.capacities[group]
+    }
+
+    fn has_block(&self, group: usize, block: i64) -> bool {
+        u64::try_from(block).is_ok_and(|block| block < self.capacity(group))
+    }
+
+    fn outside_the_pool(&self, group: usize, entry: u64, block: i64) -> Error {
+        let (name, capacity) = (&self.groups[group].name, self.capacity(group));
+        error!(
+            Argument,
+            "entry {entry} of group {name:?} is block {block}, but its pool has {capacity} blocks; use ids 0 to {}",
+            capacity - 1
+        )
+    }
+}
+
+/// The first of `entries` whose block is `wanted`, with that block.
+fn find(table: &[i64], entries: Range<u64>, wanted: impl Fn(i64) -> bool) -> Option<(u64, i64)> {
+    let blocks = table.get(entries.start as usize..entries.end as usize)?;
+    blocks.iter().position(|&block| wanted(block)).map(|at| (entries.start + at as u64, blocks[at]))
 }
