@@ -9,7 +9,8 @@ if [ "${1:-}" = costs ]; then
     "${CC:-cc}" -O2 -Iffi/c benches/calls.c target/release/libkvferry.a -lpthread -ldl -lm -o target/release/calls
     target/release/calls
     cargo bench --locked --quiet --bench contact --bench footprint --bench overtaking --bench scaling
-    EFA_SIM_HOLLOW=1 EFA_SIM_SEED=0 exec tests/fabrics.sh cargo bench --locked --quiet --bench posting
+    # On one core, the fabric's thread yields to the simulated device and does not spin while it waits for it.
+    EFA_SIM_HOLLOW=1 EFA_SIM_SEED=0 exec taskset -c 0 tests/fabrics.sh cargo bench --locked --quiet --bench posting
 fi
 
 libraries=$(PATH=$PATH:/sbin:/usr/sbin ldconfig -p)
