@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 COPY = ROOT / "target/planted"
 # Without optimisation, since building takes longer than finding a bug.
 TEST = ["cargo", "test", "--locked", "--lib", "--config", "profile.dev.package.kvferry.opt-level=0", "every_schedule"]
+ENVIRONMENT = os.environ | {"CARGO_TARGET_DIR": str(ROOT / "target"), "RUST_BACKTRACE": "0"}
 
 # Each has its file, the text to replace, and what replaces it.
 BUGS: dict[str, tuple[str, str, str]] = {
@@ -80,8 +81,7 @@ def finding(path: str, old: str, new: str) -> str | None:
     if sound.count(old) != 1:
         sys.exit(f"src/{path} no longer has {old!r} once; update this script")
     file.write_text(sound.replace(old, new))
-    environment = os.environ | {"CARGO_TARGET_DIR": str(ROOT / "target"), "RUST_BACKTRACE": "0"}
-    result = subprocess.run(TEST, cwd=COPY, env=environment, capture_output=True, text=True)
+    result = subprocess.run(TEST, cwd=COPY, env=ENVIRONMENT, capture_output=True, text=True)
     file.write_text(sound)
     if "test result" not in result.stdout:
         sys.exit(result.stderr)
@@ -92,6 +92,8 @@ def finding(path: str, old: str, new: str) -> str | None:
 def main() -> None:
     shutil.rmtree(COPY, ignore_errors=True)
     shutil.copytree(ROOT, COPY, ignore=shutil.ignore_patterns("target", "dist", ".*"), copy_function=shutil.copy)
+    if subprocess.run(TEST, cwd=COPY, env=ENVIRONMENT, capture_output=True).returncode:
+        sys.exit("the simulation fails with no bug planted")
     missed = False
     for name, bug in BUGS.items():
         if any(word in name for word in sys.argv[1:] or [""]):

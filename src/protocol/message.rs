@@ -22,6 +22,14 @@ pub(crate) enum Message {
     Note(Vec<u8>),
 }
 
+impl Message {
+    /// The block ids in it, which are nearly all of a large message.
+    pub fn table_entries(&self) -> usize {
+        let Self::ToReceiver(ToReceiver::Ready { tables: Some(tables), .. }) = self else { return 0 };
+        tables.iter().flatten().map(|table| table.len()).sum()
+    }
+}
+
 /// A `ticket` is the receiver's key for one receive, so it is never confused with another use of the offer's id.
 /// Times are durations, so the two clocks need not agree.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! The two machines alone. `agent::simulation` runs them under faults.
 
+use super::message::{ToReceiver, ToSender};
 use super::*;
 use crate::{Mode, Transport};
 use std::sync::Arc;
@@ -42,4 +43,33 @@ fn a_lease_of_30_seconds_lasts_30_whichever_clock_is_an_hour_ahead() {
         sender.on_time(theirs + lease);
         assert!(matches!(sender.actions[..], [Action::End(0, Outcome { result: Ok(Ending::Expired), .. })]));
     }
+}
+
+/// Connects, and releases offers that were never made.
+fn flood(sender: &mut Sender, link: LinkId, releases: usize, now: Instant) {
+    sender.on_link(link, pairing(End::Prefill { ack_set: vec![0] }));
+    for id in 0..releases {
+        let release = ToSender::Release { offer: format!("{link}-{id}").into(), age: Duration::ZERO };
+        sender.on_message(link, release, now).unwrap();
+    }
+}
+
+/// How many of 2,000 receives a new link may open before their offers.
+fn early_receives(sender: &mut Sender, link: LinkId, now: Instant) -> usize {
+    flood(sender, link, 0, now);
+    for ticket in 0..2000 {
+        let (offer, timeout) = (format!("{link}-{ticket}").into(), Duration::from_secs(1));
+        sender.on_message(link, ToSender::Open { ticket, offer, timeout, wish: None }, now).unwrap();
+    }
+    let opened = |action: &Action| matches!(action, Action::Send(_, Message::ToReceiver(ToReceiver::Opened { .. })));
+    sender.actions.drain(..).filter(opened).count()
+}
+
+#[test]
+fn no_number_of_floods_shuts_a_link_out_or_outlasts_its_own() {
+    let (mut sender, now) = (Sender::default(), Instant::now());
+    (0..24).for_each(|link| flood(&mut sender, link, (1 << 17 >> link) + 1, now));
+    assert_eq!(early_receives(&mut sender, 100, now), 256);
+    (0..24).for_each(|link| sender.on_link_lost(link, &crate::error::error!(Closed, "it has closed"), now));
+    assert_eq!(early_receives(&mut sender, 101, now), 2000);
 }

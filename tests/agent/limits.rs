@@ -40,6 +40,20 @@ fn a_million_tokens_move_at_block_size_1() {
 }
 
 #[test]
+fn tables_that_total_more_than_a_message_may_be_asked_for_at_once() {
+    const TOKENS: usize = 1 << 20;
+    let way = config(r#"{"peer_timeout": 60, "path": "mapped"}"#);
+    let (prefill, decode) = (Plain::new(TOKENS, 1, &way).numbered(), Plain::new(100, 1, &way));
+    let (blocks, ids) = (table((0..TOKENS).rev()), || (0..100).map(|id: usize| (id, id.to_string())));
+    ids().for_each(|(_, id)| prefill.agent.offer(&id, Offer::new(blocks.clone(), TOKENS as u64)).unwrap());
+    for (block, id) in ids() {
+        decode.agent.receive(&id, prefill.agent.address(), Receive::new(table([block]), 1)).unwrap();
+    }
+    ids().for_each(|_| drop(decode.ends(Ending::Received)));
+    assert!(ids().all(|(block, _)| decode.block(block) == prefill.block(TOKENS - 1)));
+}
+
+#[test]
 fn a_thousand_tensors_move() {
     let side =
         |ranks| Engine::within(&[Kind::Ordinary], &gqa(1000, 2, 4), &Shape { blocks: 2, ..tp(ranks) }, &patient());

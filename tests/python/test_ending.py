@@ -114,3 +114,52 @@ def test_an_ending_in_the_middle_of_transfers_is_clean(ending, way, tmp_path, mo
     assert result.returncode == status, result.stderr
     assert "KeyboardInterrupt" in result.stderr if ending == "ctrl-c" else not result.stderr
     assert not [*tmp_path.iterdir(), *(name for name in os.listdir("/dev/shm") if "kvferry" in name)]
+
+
+def test_an_interrupt_in_poll_loses_no_event():
+    result = run_python("""
+import signal
+from ranks import *
+
+def interrupt(number, frame):
+    if "kvferry" in frame.f_globals["__name__"]:
+        raise KeyboardInterrupt
+
+agent, requests, events, interrupts = joined(blank()), [str(number) for number in range(5000)], [], 0
+for request in requests:
+    agent.offer(request, {"g": [0]}, 1)
+agent.close()
+signal.signal(signal.SIGALRM, interrupt)
+while interrupts < 20 and not events:
+    signal.setitimer(signal.ITIMER_REAL, 0.0002)
+    try:
+        events += agent.poll()
+    except KeyboardInterrupt:
+        interrupts += 1
+signal.setitimer(signal.ITIMER_REAL, 0)
+assert interrupts and sorted(event.request for event in events + agent.poll()) == sorted(requests)
+""")
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("way", WAYS, ids=lambda way: " ".join(map(str, way.values())))
+def test_a_forked_child_makes_agents_that_work_or_is_told_why_not(way):
+    program = """
+def forked():
+    if os.fork() == 0:
+        try:
+            busy()
+            print("works", flush=True)
+        except kvferry.Error as error:
+            print(error, flush=True)
+        os._exit(0)
+    os.wait()
+
+forked()
+parents = joined(blank(), **{name: value for name, value in way.items() if name != "alloc"})
+forked()
+"""
+    result = run_python(f"way = {way!r}\n{PRELUDE}{program}")
+    with_none_open, with_one_open = result.stdout.splitlines()
+    assert with_none_open == "works"
+    assert ("UCX does not survive a fork" if way["transport"] == "roce" else "works") in with_one_open

@@ -1,6 +1,7 @@
 """Runs 2 prefills and 3 decodes of different shapes, a process a rank, while it kills, stops and cuts them at random.
 
-It fails on a wrong byte, a lost or second ending, a request that fails once the faults pause, or growing usage.
+It fails on a wrong byte, a lost or second ending, a request that fails once the faults pause, a quarter of all
+endings being no success, or growing usage.
 """
 
 import argparse
@@ -56,7 +57,7 @@ class Engine:
 
 class Router:
     def __init__(self, options):
-        self.options, self.counts, self.numbers = options, Counter(), itertools.count()
+        self.options, self.counts, self.endings, self.numbers = options, Counter(), Counter(), itertools.count()
         self.prefills, self.decodes = ([Engine(shape, options) for shape in shapes] for shapes in [PREFILLS, DECODES])
         self.engines = self.prefills + self.decodes
         # For each request, the pipes of the ranks that have yet to end it.
@@ -104,7 +105,7 @@ class Router:
         for pipe in wait([pipe for engine in self.engines for pipe in engine.pipes if pipe not in self.killed], 0.005):
             for number, ending, error in self.hear(pipe):
                 assert not self.must_succeed or ending in ("received", "released"), f"{ending} with no fault: {error}"
-                self.counts[ending] += 1
+                self.endings[ending] += 1
                 self.forget(number, pipe)
 
     def hear(self, pipe):
@@ -204,9 +205,11 @@ def main():
         for _ in range(CHECKPOINTS):
             router.storm(options.minutes * 60 / CHECKPOINTS)
             usages.append(router.checkpoint())
-            print(dict(router.counts), usages[-1], sep="\n    ", flush=True)
+            print(dict(router.counts), dict(router.endings), usages[-1], sep="\n    ", flush=True)
     for first, last in zip(usages[0], usages[-1], strict=True):
         assert all(last[what] <= first[what] + slack for what, slack in SLACK.items()), f"{first} has grown to {last}"
+    succeeded = router.endings["received"] + router.endings["released"]
+    assert succeeded > router.endings.total() * 0.75, "the faults do not explain so many failures"
     print("passed")
 
 

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import select
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
@@ -36,6 +37,28 @@ class Event:
     code: str | None
     error: str | None
     report: dict[str, Any]
+
+
+class _Taken(threading.local):
+    """Events on their way from the library to a thread. Those that an interrupt leaves here go to its next `poll`."""
+
+    def __init__(self) -> None:
+        self.pointer = ctypes.POINTER(_native.Event)()
+        self.events: list[Event] = []
+
+    def take_all(self, agent: _native.Handle) -> None:
+        while True:
+            if not (pointer := self.pointer):
+                _native.agent_poll(agent, 0.0, pointer)
+            if not pointer:
+                return
+            raw = pointer.contents
+            code, error = raw.code and raw.code.decode(), raw.error and raw.error.decode()
+            event = Event(raw.request.decode(), raw.kind.decode(), code, error, json.loads(raw.report))
+            # Python handles signals at calls and in loops, so none comes between these two.
+            self.pointer = ctypes.POINTER(_native.Event)()
+            self.events += [event]
+            _native.event_free(pointer)
 
 
 class Agent:
@@ -90,7 +113,7 @@ class Agent:
             gid_index=(_check.integer, gid_index),
             traffic_class=(_check.integer, traffic_class),
         )
-        self._closed = False
+        self._closed, self._taken = False, _Taken()
         self._handle = _native.Handle(_native.agent_free)
         with layout._lock:
             memory = layout._memory()
@@ -221,24 +244,14 @@ class Agent:
         deadline = math.inf if timeout is None else time.monotonic() + _check.timeout(timeout)
         while True:
             last_look = self._closed or time.monotonic() >= deadline
-            if (events := list(iter(self._take_event, None))) or last_look:
+            self._taken.take_all(self._handle)
+            if self._taken.events or last_look:
+                events, self._taken.events = self._taken.events, []
                 return events
-            # Waiting here rather than in the library lets Ctrl-C through, at a point where it loses no event.
+            # Waiting here rather than in the library lets Ctrl-C through.
             waiter = select.poll()
             waiter.register(self, select.POLLIN)
             waiter.poll(1000 * max(0.0, min(deadline - time.monotonic(), _CLOSE_CHECK_SECONDS)))
-
-    def _take_event(self) -> Event | None:
-        pointer = ctypes.POINTER(_native.Event)()
-        _native.agent_poll(self._handle, 0.0, pointer)
-        if not pointer:
-            return None
-        event = pointer.contents
-        request, kind, code, error, report = event.request, event.kind, event.code, event.error, event.report
-        _native.event_free(pointer)
-        return Event(
-            request.decode(), kind.decode(), code and code.decode(), error and error.decode(), json.loads(report)
-        )
 
     def fileno(self) -> int:
         """A descriptor that is readable while events wait, for `select` or an event loop. Do not read or close it."""

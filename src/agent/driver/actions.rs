@@ -28,7 +28,7 @@ impl Driver {
                 self.inbox.send(Input::Discovered(source, Err(error)));
             }
             Action::Discover(source) => self.errands.push(Errand::Discover(source)),
-            Action::Send(link, message) => self.links.send(link, &message),
+            Action::Send(link, message) => self.links.send(link, message),
             Action::Close(link, why) => drop(self.close(link, why)),
             Action::Serve { link, lane, part, from } => {
                 self.post(MoveId::Serve { link, lane }, link, from, |conduit, from, done| {

@@ -1,22 +1,52 @@
 //! The links that are up: reading, writing, heartbeats and silence.
 
 use crate::agent::setup::Established;
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::protocol::{LinkId, Message, Pairing};
 use crate::transport::Conduit;
 use crate::{Error, Result};
 use mio::{Registry, Token};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// The reads that one link gets before the others have their turn.
 const READS_A_TURN: usize = 4;
+/// Likewise, the entries of block tables that are encoded for it. It gets no more until its socket has taken them.
+const ENTRIES_A_TURN: usize = 1 << 17;
+const MAX_WAITING: usize = 1 << 18;
 
 struct Link {
     established: Established,
     heard: Instant,
     beat: Instant,
+    /// Until they are encoded, they share their tables with the offers.
+    waiting: VecDeque<Message>,
+    entries_left: usize,
+}
+
+impl Link {
+    fn can_encode(&self) -> bool {
+        self.entries_left > 0 && !self.waiting.is_empty()
+    }
+
+    fn encode(&mut self) {
+        while let Some(message) = self.waiting.pop_front_if(|_| self.entries_left > 0) {
+            self.entries_left = self.entries_left.saturating_sub(message.table_entries());
+            self.established.control.push(&message);
+        }
+    }
+
+    /// Returns whether all is written.
+    fn flush(&mut self) -> Result<bool> {
+        self.encode();
+        ensure!(self.waiting.len() <= MAX_WAITING, Limit, "over {MAX_WAITING} messages wait for it to read");
+        let written = self.established.control.flush()?;
+        if written {
+            self.entries_left = ENTRIES_A_TURN;
+        }
+        Ok(written && self.waiting.is_empty())
+    }
 }
 
 pub(super) struct Links {
@@ -39,7 +69,8 @@ impl Links {
     pub fn add(&mut self, mut established: Established, now: Instant) -> Result<(LinkId, Arc<Pairing>)> {
         let (id, pairing) = (self.next_id, established.pairing.clone());
         established.control.watch(&self.registry, Token(id))?;
-        self.links.insert(id, Link { established, heard: now, beat: now });
+        let (waiting, entries_left) = (VecDeque::new(), ENTRIES_A_TURN);
+        self.links.insert(id, Link { established, heard: now, beat: now, waiting, entries_left });
         // Set-up may have read past its own last message.
         self.unread.insert(id);
         (self.next_id, self.next_check) = (id + 1, Some(now));
@@ -101,9 +132,10 @@ impl Links {
         messages
     }
 
-    pub fn send(&mut self, id: LinkId, message: &Message) {
+    pub fn send(&mut self, id: LinkId, message: Message) {
         if let Some(link) = self.links.get_mut(&id) {
-            link.established.control.push(message);
+            link.waiting.push_back(message);
+            link.encode();
             self.unwritten.insert(id);
         }
     }
@@ -111,7 +143,7 @@ impl Links {
     /// Returns the links that are past saving. A broken socket is left to `read`, which first takes what it holds.
     pub fn flush(&mut self) -> Vec<(LinkId, Error)> {
         let mut lost = Vec::new();
-        self.unwritten.retain(|&id| match self.links.get_mut(&id).map(|link| link.established.control.flush()) {
+        self.unwritten.retain(|&id| match self.links.get_mut(&id).map(Link::flush) {
             Some(Ok(written)) => !written,
             Some(Err(error)) if error.code() != crate::Code::PeerLost => {
                 lost.push((id, error));
@@ -149,6 +181,7 @@ impl Links {
     }
 
     pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
-        if self.unread.is_empty() { self.next_check } else { Some(now) }
+        let can_write = self.unwritten.iter().any(|id| self.links.get(id).is_some_and(Link::can_encode));
+        if self.unread.is_empty() && !can_write { self.next_check } else { Some(now) }
     }
 }

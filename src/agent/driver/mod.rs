@@ -144,7 +144,7 @@ impl Driver {
             Input::Command(command) => self.on_command(command, now),
             Input::Fence(key) => self.on_fence(key, now),
             Input::Moved(id, result) => self.on_moved(id, result, now),
-            Input::Note(link, Ok(note)) => self.links.send(link, &Message::Note(note)),
+            Input::Note(link, Ok(note)) => self.links.send(link, Message::Note(note)),
             Input::Note(link, Err(error)) => self.lose(link, &error, now),
             Input::Accepted(accepted) => {
                 match accepted.and_then(|link| link.map(|link| self.add(*link, now)).transpose()) {

@@ -22,8 +22,9 @@ use std::time::{Duration, Instant};
 const MEMORY: Duration = Duration::from_secs(600);
 /// After one rank of a deployment is lost, the ACKs that its other ranks already sent get this long to arrive.
 const GRACE: Duration = Duration::from_millis(250);
-/// A link may await only as many offers as there are entries still free, so no number of floods takes them all.
+/// Past its own entries, a link may await only as many offers as there are entries still free.
 const MAX_ENTRIES: usize = 1 << 18;
+const OWN_ENTRIES: usize = 256;
 const MAX_TICKETS_A_LINK: usize = 1 << 16;
 
 /// What stays fixed for the life of an offer.
@@ -128,13 +129,20 @@ impl Sender {
     }
 
     pub fn on_link_lost(&mut self, link: LinkId, cause: &Error, now: Instant) {
-        let Some(Link { pairing: lost, tickets, .. }) = self.links.remove(&link) else { return };
+        let Some(Link { pairing: lost, tickets, awaited, .. }) = self.links.remove(&link) else { return };
         let error = error!(PeerLost, "lost {lost}, whose deployment had claimed the offer: {cause}");
         for (ticket, id) in tickets {
             if let Some(entry) = self.entries.get_mut(&id) {
                 entry.readers.remove(&(link, ticket));
                 self.end(&id, Err(error.clone()), now);
             }
+        }
+        // Early ACKs outlive their link only while there is room, or a peer could flood anew with each connection.
+        if self.entries.len() > MAX_ENTRIES / 2 {
+            let is_its = |entry: &Entry| entry.charge.as_ref().is_some_and(|charge| Arc::ptr_eq(charge, &awaited));
+            let ids: Vec<_> =
+                self.entries.iter().filter(|(_, entry)| is_its(entry)).map(|(id, _)| id.clone()).collect();
+            ids.iter().for_each(|id| self.end(id, Err(error.clone()), now));
         }
         let same_rank = |link: &Link| (link.pairing.deployment, link.pairing.rank) == (lost.deployment, lost.rank);
         if self.links.values().any(same_rank) {
@@ -175,7 +183,7 @@ impl Sender {
         }
         let Link { pairing: by, awaited, flooded, .. } = self.links.get_mut(&link).expect("it has just spoken");
         let count = Arc::strong_count(awaited) - 1;
-        if count + self.entries.len() >= MAX_ENTRIES && !self.entries.contains_key(id) {
+        if count >= OWN_ENTRIES && count + self.entries.len() >= MAX_ENTRIES && !self.entries.contains_key(id) {
             let error = error!(
                 Limit,
                 "{by} awaits {count} offers that have not been made, which is its share of {MAX_ENTRIES}; check its ids"

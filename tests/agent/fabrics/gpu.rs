@@ -53,10 +53,15 @@ fn without_gpudirect_a_gpu_pool_is_staged_and_says_so() {
 #[test]
 fn a_gpu_pool_that_cannot_be_registered_fails_at_the_start_naming_its_allocator() {
     simulated(&[""], |_| {
-        let layout = large().1.layouts(&large().0[..1]).remove(0);
-        let pool = Pool::new(Kind::GpuUnshareable, layout.tensors()[0].span() as usize);
-        // SAFETY: the pool outlives the attempt.
-        let started = Agent::new(layout, vec![unsafe { pool.buffer() }], efa(&[0], json!({})));
+        let layout = large().1.layouts(&large().0).remove(0);
+        // All but its last mapping can be.
+        let kind = |at: usize| if at + 1 < layout.tensors().len() { Kind::Gpu } else { Kind::GpuUnshareable };
+        let spans = layout.tensors().iter().map(|tensor| tensor.span() as usize);
+        let pools: Vec<_> = spans.enumerate().map(|(at, span)| Pool::new(kind(at), span)).collect();
+        assert!(pools.len() > 1);
+        // SAFETY: the pools outlive the attempt.
+        let buffers = pools.iter().map(|pool| unsafe { pool.buffer() }).collect();
+        let started = Agent::new(layout, buffers, efa(&[0], json!({})));
         crate::says(started, Code::Unavailable, &["GPU memory", "cuMemCreate", "path \"packed\""]);
     });
 }

@@ -1,7 +1,7 @@
 //! A UCX context, which is confined to one adapter, and the memory that is registered with it.
 
 use super::Ucx;
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::transport::rdma::library::text;
 use crate::transport::rdma::nic::{Key, Memory, Region};
 use crate::{Error, Result};
@@ -9,6 +9,11 @@ use kvferry_ucx_sys::*;
 use std::ffi::{CString, c_void};
 use std::ptr::{null, null_mut, with_exposed_provenance_mut};
 use std::rc::Rc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+/// How many contexts are open, and in which process. They share a thread of UCX's, which a forked child lacks.
+static OPEN: AtomicU32 = AtomicU32::new(0);
+static OWNER: AtomicU32 = AtomicU32::new(0);
 
 pub(super) struct Context {
     pub ucx: Ucx,
@@ -18,6 +23,13 @@ pub(super) struct Context {
 impl Context {
     /// `settings` override the environment.
     pub fn new(ucx: Ucx, settings: &[(&str, String)]) -> Result<Rc<Self>> {
+        let (open, owner, process) = (OPEN.load(Ordering::SeqCst), OWNER.load(Ordering::SeqCst), std::process::id());
+        ensure!(
+            open == 0 || owner == process,
+            Unavailable,
+            "UCX does not survive a fork, and process {owner} had it open; fork before making an agent, or spawn"
+        );
+        OWNER.store(process, Ordering::SeqCst);
         let (api, mut config, mut raw) = (&ucx.api, null_mut(), null_mut());
         let params =
             ucp_params_t { field_mask: UCP_PARAM_FIELD_FEATURES, features: UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP };
@@ -34,8 +46,10 @@ impl Context {
                 .and_then(|()| outcome(ucx, "ucp_init", (api.ucp_init_version)(1, 18, &params, config, &raw mut raw)));
             (api.ucp_config_release)(config);
             let help = "check that the container has /dev/infiniband, and that `ucx_info -d` lists the adapter";
-            opened.map(|()| Rc::new(Self { ucx, raw })).map_err(|cause| error!(Unavailable, "{cause}; {help}"))
+            opened.map_err(|cause| error!(Unavailable, "{cause}; {help}"))?;
         }
+        OPEN.fetch_add(1, Ordering::SeqCst);
+        Ok(Rc::new(Self { ucx, raw }))
     }
 
     /// UCX gives every key both rights, and finds a GPU's dma-buf itself.
@@ -76,6 +90,7 @@ impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: its worker and its regions hold it, so they are gone.
         unsafe { (self.ucx.api.ucp_cleanup)(self.raw) };
+        OPEN.fetch_sub(1, Ordering::SeqCst);
     }
 }
 
