@@ -12,8 +12,8 @@ from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector import SimpleCPUOffloadConnector
 from vllm.v1.simple_kv_offload import worker as offload_worker
 
-from weightless import models
-from weightless.engine import drain, hand_over, kvferry_config, prompt, run_until
+from weightless import failing_tier, models
+from weightless.engine import FOR_PREFILL, drain, hand_over, kvferry_config, prompt, run_until, streaming_ticket
 
 MODEL = models.LLAMA_12_HEADS
 
@@ -54,6 +54,23 @@ def forget_all_but_the_tier(engine):
     run_until(engine.scheduler.reset_prefix_cache, engine)
     for rank in engine.ranks:
         rank.poison()
+
+
+@pytest.mark.parametrize("length", [200, 600], ids=["one chunk", "three chunks"])
+def test_a_prefill_whose_tier_fails_to_load_fails_its_stream_and_offers_again(pair, length):
+    children = {"connectors": [kvferry_config("kv_producer"), failing_tier.CONFIG]}
+    both = {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": children}
+    # Its first step runs on rows that were never loaded.
+    unchecked = [f"model.layers.{layer}.self_attn.attn" for layer in range(2)]
+    prefill, decode = pair(MODEL, {"transfer": both, "policy": "recompute", "unchecked": unchecked}, block_size=16)
+    early = decode.add(tokens := prompt(length), guess := streaming_ticket(prefill, decode))
+    decode.step()
+    request = prefill.add(tokens, FOR_PREFILL | {"kvferry_offer": guess["kvferry_offer"]}, max_tokens=1)
+    ticket = prefill.result(request).kv_transfer_params
+    assert str(decode.result(early).finish_reason) == "error"
+    late = decode.add(tokens, ticket)
+    drain(prefill, decode)
+    assert decode.began_at[late] == [length - 1]
 
 
 @pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])

@@ -126,9 +126,11 @@ def test_several_servers_share_the_load_and_a_dead_one_is_passed_over(deploy):
     assert sorted(source_of(proxy.post(BODY)) for _ in range(6)) == ["prefill 0"] * 3 + ["prefill 1"] * 3
     assert [len(decode.bodies) for decode in decodes] == [2, 2, 2]
     prefills[0].stop()
+    decodes[1].stop()
+    assert [source_of(proxy.post(BODY)) for _ in range(4)] == ["prefill 1"] * 4
+    prefills[1].stop()
     status, text = proxy.post(BODY)
     assert (status, prefills[0].url in text) == (502, True)
-    assert source_of(proxy.post(BODY)) == source_of(proxy.post(BODY)) == "prefill 1"
 
 
 def test_errors_name_their_cause(deploy):

@@ -60,14 +60,14 @@ class _Proxy:
 
     async def models(self, request: web.Request) -> web.StreamResponse:
         with _choose(self._decodes) as decode:
-            return await _relay(request, await self._call(decode, request, None))
+            return await _relay(request, await self._call_decode(decode, request, None))
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         body = await _body(request)
         with _choose(self._prefills) as prefill, _choose(self._decodes) as decode, contextlib.ExitStack() as calls:
 
             def call_decode(ticket: dict[str, Any]) -> asyncio.Task[aiohttp.ClientResponse]:
-                call = asyncio.create_task(self._call(decode, request, body | {"kv_transfer_params": ticket}))
+                call = asyncio.create_task(self._call_decode(decode, request, body | {"kv_transfer_params": ticket}))
                 calls.callback(_hang_up, call)
                 return call
 
@@ -78,7 +78,8 @@ class _Proxy:
                 guess = prefill.ticket | {"kvferry_offer": asked["kvferry_offer"]}
                 early = call_decode(guess)
             first = {key: value for key, value in body.items() if key not in _DECODE_ONLY}
-            reply = await self._call(prefill, request, first | {"max_tokens": 1, "kv_transfer_params": asked})
+            first |= {"max_tokens": 1, "kv_transfer_params": asked}
+            prefill, reply = await self._call(prefill, self._prefills, request, first)
             if not reply.ok:
                 return await _relay(request, reply)
             params = await _params(prefill, reply)
@@ -90,13 +91,24 @@ class _Proxy:
             calls.close()
             return await _relay(request, await call_decode(params))
 
-    async def _call(self, server: _Server, request: web.Request, body: object) -> aiohttp.ClientResponse:
+    async def _call_decode(self, decode: _Server, request: web.Request, body: object) -> aiohttp.ClientResponse:
+        return (await self._call(decode, self._decodes, request, body))[1]
+
+    async def _call(
+        self, server: _Server, peers: list[_Server], request: web.Request, body: object
+    ) -> tuple[_Server, aiohttp.ClientResponse]:
+        """A server that takes no connection has not seen the request, so one of its `peers` gets it."""
         headers = {name: request.headers[name] for name in _FORWARDED_HEADERS if name in request.headers}
         try:
-            return await self._session.request(request.method, server.url + request.path, json=body, headers=headers)
+            url = server.url + request.path
+            return server, await self._session.request(request.method, url, json=body, headers=headers)
         except aiohttp.ClientError as error:
             server.avoid_until = time.monotonic() + _AVOID_SECONDS
-            raise web.HTTPBadGateway(text=f"{server.url} did not answer: {error}") from None
+            others = [peer for peer in peers if peer is not server]
+            if not (others and isinstance(error, aiohttp.ClientConnectorError)):
+                raise web.HTTPBadGateway(text=f"{server.url} did not answer: {error}") from None
+        with _choose(others) as other:
+            return await self._call(other, others, request, body)
 
 
 @contextlib.contextmanager

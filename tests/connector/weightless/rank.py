@@ -168,6 +168,8 @@ class Rank(WorkerBase):
         for request, blocks in zip(running.req_ids, running.new_block_ids, strict=True):
             for table, more in zip(self._sequences[request].tables, blocks or (), strict=False):
                 table += more
+        for request, computed in zip(running.req_ids, running.num_computed_tokens, strict=True):
+            self._sequences[request].computed = min(computed, self._sequences[request].computed)
         for block in scheduled.new_block_ids_to_zero or ():
             for _, layer in self._layers:
                 layer.zero(block)

@@ -94,6 +94,9 @@ class Prefill:
             self._withdraw(self._handoffs[request])
         for request, count in scheduled.num_scheduled_tokens.items():
             handoff = self._handoffs.get(request)
+            # vLLM goes back, without preempting, when another connector has failed to load part of the prompt.
+            if handoff and handoff.request.num_computed_tokens < handoff.published:
+                self._withdraw(handoff)
             if handoff is None or handoff.published == handoff.tokens:
                 continue
             computed = min(handoff.request.num_computed_tokens + count, handoff.tokens)
