@@ -1,5 +1,6 @@
 //! The vendors' libraries, and whether an agent could start on them.
 
+use crate::copy::cuda;
 use crate::memory::Pool;
 use crate::plan::Transport;
 use crate::topology::sysfs::{Sysfs, printable};
@@ -22,6 +23,7 @@ pub(super) struct Software {
     pub failure: Option<String>,
     warnings: Vec<String>,
     emulated: Vec<String>,
+    no_gpudirect: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,12 +47,14 @@ impl Software {
         let needed = rdma::transport_for(config.transport, &topology).is_some();
         let opened = needed.then(|| open(config, topology));
         let fabric = opened.as_ref().and_then(|opened| opened.as_ref().ok());
+        let no_gpudirect = fabric.and_then(|_| try_gpu(config).err()).map(|cause| cause.to_string());
         Self {
             libraries: [Transport::Efa, Transport::Roce].map(library).into(),
             failure: opened.as_ref().and_then(|opened| opened.as_ref().err()).map(ToString::to_string),
             fabric: fabric.map(|fabric| fabric.account.line.clone()),
             warnings: fabric.map_or(Vec::new(), |fabric| fabric.account.warnings.clone()),
             emulated: fabric.map_or(Vec::new(), |fabric| fabric.emulated()),
+            no_gpudirect,
         }
     }
 
@@ -59,7 +63,11 @@ impl Software {
         let fix = "newer instance types have it in hardware; until then, leave `mode` at \"auto\"";
         let emulated =
             self.emulated.iter().map(|what| Fault { serious: false, ..Fault::serious(printable(what), fix) });
-        failure.chain(self.warnings.iter().map(|warning| fault_in(warning))).chain(emulated)
+        let staged = self.no_gpudirect.iter().map(|cause| {
+            let what = format!("GPU pools would be staged through the host: {}", printable(cause));
+            Fault::serious(what, "use NVIDIA's open kernel modules or a peer-memory driver, and a library with CUDA")
+        });
+        failure.chain(self.warnings.iter().map(|warning| fault_in(warning))).chain(staged).chain(emulated)
     }
 }
 
@@ -73,4 +81,10 @@ pub(super) fn fault_in(message: &str) -> Fault {
 /// The adapters, as an agent without a pool has them.
 pub(super) fn open(config: &Config, topology: Topology) -> Result<Arc<Fabric>> {
     Fabric::for_agent(config.for_fabric(), topology, &Pool::of_buffers(&[]), None)?
+}
+
+/// Has the adapters of the first GPU, if CUDA has one, read its memory.
+fn try_gpu(config: &Config) -> Result<()> {
+    let Ok(device) = cuda::open(0, config.multiprocessors) else { return Ok(()) };
+    Fabric::for_agent(config.for_fabric(), Topology::this_host(), &Pool::of_buffers(&[]), Some(&device))??.gpu_direct()
 }

@@ -43,7 +43,8 @@ pub struct Flow {
     pub decode_interleave: Option<Interleave>,
     /// The receiver wants only this many last tokens.
     pub window: Option<u64>,
-    /// The length of a piece that is contiguous on both sides, within whole blocks.
+    /// The length of a piece that is contiguous on both sides, within whole blocks. Where the token axis is innermost,
+    /// it is within half of one, since that decides the path.
     pub piece_bytes: u64,
 }
 

@@ -12,6 +12,8 @@ use std::sync::Arc;
 
 /// Keeps what a GPU launch must upload small, however long the request is.
 const MAX_SPANS: usize = 4096;
+/// A row in pieces this short has the token axis inside its others.
+const SHRED_BYTES: u64 = 16;
 
 /// One end of a transfer. Its number indexes the pairs in this module.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,11 +131,16 @@ impl Template {
         self.element * self.cell.iter().map(|step| step.count).product::<u64>()
     }
 
-    /// The length of a contiguous run on each side, in the first span of a long request.
+    /// The length of a contiguous run on each side, in the first span of a long request. Where that span would fall
+    /// into shreds if a request ended within it, as most do, it is the length of those.
     pub fn runs(&self) -> [u64; 2] {
-        let first = self.spacing().spans(0..u64::MAX / 2, |shape, _| Err(shape)).err();
-        let shape = first.unwrap_or(Shape { repeats: 1, rows: 1 });
-        [Side::Sender, Side::Receiver].map(|side| self.grid(side, shape, [].into(), Vec::new()).run)
+        let row = Shape { repeats: 1, rows: 1 };
+        let whole = self.spacing().spans(0..u64::MAX / 2, |shape, _| Err(shape)).err().unwrap_or(row);
+        [Side::Sender, Side::Receiver].map(|side| {
+            let run = |shape| self.grid(side, shape, [].into(), Vec::new()).run;
+            let shreds = run(row) <= SHRED_BYTES && run(row) < self.unit_bytes();
+            run(if shreds { Shape { repeats: 1, rows: whole.rows.div_ceil(2) } } else { whole })
+        })
     }
 
     /// Adds the grids that hold `units` of the tensors at `origins`.

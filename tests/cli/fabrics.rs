@@ -27,10 +27,12 @@ fn assert_large_operations(runs: &[(&str, &str, &str)]) {
 
 #[test]
 fn the_mean_operation_is_64_kib_or_more() {
+    let tokens_innermost = "dtype=fp8,block=256,axes=block.kv.head.dim.token";
     assert_large_operations(&[
         ("nemotron-3-nano-30b-a3b", "tp=4", "tp=2,conv=ds"),
         ("gpt-oss-120b", "dtype=fp8,block=64", "dtype=fp8,block=64"),
         ("deepseek-v3", "tp=2,dcp=2,dtype=fp8", "tp=4,dcp=4,dtype=fp8"),
+        ("gpt-oss-120b", tokens_innermost, tokens_innermost),
     ]);
 }
 
@@ -57,7 +59,8 @@ fn the_mean_operation_is_64_kib_or_more_for_every_preset() {
 
 fn doctor(fabric: &Path, host: &str, flags: &str) -> Command {
     let mut command = command(&format!("doctor --transport efa {flags}"));
-    command.env("EFA_SIM_DIR", fabric).env("EFA_SIM_HOST", host);
+    // The simulated adapters cannot reach a real GPU.
+    command.env("EFA_SIM_DIR", fabric).env("EFA_SIM_HOST", host).env("CUDA_VISIBLE_DEVICES", "");
     command
 }
 
@@ -96,7 +99,9 @@ fn the_doctor_names_the_library_in_use_or_the_one_that_is_missing() {
     assert_failed(&output, "problem");
     assert!(String::from_utf8_lossy(&output.stdout).contains("fix: install it with AWS's EFA installer"));
     if has_rig() {
-        let report = json("doctor --transport efa");
+        let fabric = tempfile::tempdir().unwrap();
+        let report: Value =
+            serde_json::from_slice(&doctor(fabric.path(), "0", "--json").output().unwrap().stdout).unwrap();
         assert!(report["libraries"][0]["found"].as_str().unwrap().starts_with("libfabric 2.6 at /"), "{report}");
         assert!(report["fabric"].as_str().unwrap().starts_with("efa on efa_0, efa_1"), "{report}");
     }
@@ -113,6 +118,31 @@ fn the_doctor_notes_emulation_and_refuses_settings_that_would_do_nothing() {
     assert_failed(&command("doctor --transport efa --adapters efa_0,efa_0").output().unwrap(), "twice");
     assert_failed(&command("doctor --transport efa --gid-index 3").output().unwrap(), "for transport \"roce\"");
     assert_failed(&command("doctor --sysfs host --gid-index 3").output().unwrap(), "cannot be used with");
+}
+
+#[test]
+fn the_doctor_tries_gpudirect() {
+    if has_rig() {
+        let (fabric, driver) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let build = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/cuda-sim/build.sh");
+        assert!(Command::new(build).arg(driver.path()).status().unwrap().success());
+        let mut doctor = doctor(fabric.path(), "0", "");
+        assert!(doctor.env("LD_LIBRARY_PATH", driver.path()).output().unwrap().status.success());
+        let output = doctor.env("EFA_SIM_DMABUF", "0").output().unwrap();
+        assert_failed(&output, "problem");
+        assert!(String::from_utf8_lossy(&output.stdout).contains("GPU pools would be staged through the host"));
+    }
+}
+
+#[test]
+fn an_adapter_with_no_pages_for_its_endpoint_names_the_limits() {
+    if has_rig() {
+        let mut bench = command("bench --model llama-3.1-8b --tokens 64 --transport efa --provider efa --staging 2MiB");
+        let output = bench.env("EFA_SIM_PAGE_BUDGET", "100").output().unwrap();
+        for words in ["cannot open efa_0", "ENOMEM", "RLIMIT_MEMLOCK is", "24 Mi"] {
+            assert_failed(&output, words);
+        }
+    }
 }
 
 #[test]

@@ -23,6 +23,10 @@ impl Fabric {
     pub fn emulated(&self) -> Vec<String> {
         self.face.emulated().collect()
     }
+
+    pub fn gpu_direct(&self) -> Result<()> {
+        self.face.gpu_direct.clone()
+    }
 }
 
 /// How one of the caller's adapters and one of the listener's fared.

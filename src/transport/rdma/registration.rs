@@ -143,20 +143,38 @@ pub(super) fn refusal(adapter: &str, ranges: &[Range<u64>], space: Space, cause:
             format!("{adapter} cannot register {bytes} bytes of GPU memory: {cause}{remedy}"),
         );
     }
+    let (limits, lift) = limits();
+    // UCX hides the cause, so the advice cannot wait for an ENOMEM.
+    let unless_known = if cause.code() == Code::System { "" } else { "if the size itself is allowed, " };
+    error!(
+        System,
+        "{adapter} cannot register {bytes} bytes of host memory, in {}: {cause}; {limits}; {unless_known}{lift}reserve \
+         huge pages (vm.nr_hugepages) for kvferry.alloc and staging{remedy}",
+        Pages::of(ranges)
+    )
+}
+
+/// Explains an `ENOMEM` from opening an adapter, whose library registers buffers of its own.
+pub(super) fn with_limits(cause: Error) -> Error {
+    if cause.code() != Code::System {
+        return cause;
+    }
+    let (limits, lift) = limits();
+    error!(
+        System,
+        "{cause}, where the library pins its own buffers: {limits}; {lift}have other processes register less"
+    )
+}
+
+/// What bounds registration, and how to lift it, if that can help.
+fn limits() -> (String, &'static str) {
     let limit = getrlimit(Resource::Memlock).current.map_or("unlimited".into(), |bytes| format!("{bytes} bytes"));
     let (lifted, lift) = match crate::topology::system::may_pass_memlock() {
         true => (", which CAP_IPC_LOCK lifts", ""),
         false => ("", "set `ulimit -l unlimited`, or "),
     };
-    // UCX hides the cause, so the advice cannot wait for an ENOMEM.
-    let unless_known = if cause.code() == Code::System { "" } else { "if the size itself is allowed, " };
-    error!(
-        System,
-        "{adapter} cannot register {bytes} bytes of host memory, in {}: {cause}; RLIMIT_MEMLOCK is {limit}{lifted}, and \
-         an adapter maps only so many pages for all processes (24 Mi on EFA); {unless_known}{lift}reserve huge pages \
-         (vm.nr_hugepages) for kvferry.alloc and staging{remedy}",
-        Pages::of(ranges)
-    )
+    let pages = "an adapter maps only so many pages for all processes (24 Mi on EFA)";
+    (format!("RLIMIT_MEMLOCK is {limit}{lifted}, and {pages}"), lift)
 }
 
 #[cfg(test)]

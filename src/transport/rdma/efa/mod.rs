@@ -71,7 +71,9 @@ pub(super) fn open(options: &Options, topology: &Topology, gpu: Option<&str>) ->
     adapters.open_each(placements, named, |_, placement| {
         let info = names.iter().position(|name| *name == placement.name).map(|index| &infos[index]);
         let info = info.ok_or_else(|| error!(Config, "libfabric has only {}; mend `adapters`", names.join(", ")))?;
-        Ok(Box::new(Endpoint::open(library, info, provider, &mut gpu_direct)?))
+        Ok(Box::new(
+            Endpoint::open(library, info, provider, &mut gpu_direct).map_err(super::registration::with_limits)?,
+        ))
     })?;
     Ok(Adapters { gpu_direct, ..adapters })
 }
