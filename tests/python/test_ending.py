@@ -108,6 +108,8 @@ assert endings["0"] == "received"
 @pytest.mark.parametrize("way", WAYS, ids=lambda way: " ".join(map(str, way.values())))
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_an_ending_in_the_middle_of_transfers_is_clean(ending, way, tmp_path, monkeypatch):
+    if (way["transport"], way.get("provider")) == ("roce", "tcp"):
+        pytest.skip("UCX's tcp aborts if a peer goes while it emulates an operation; tests/roce-guest.sh runs this")
     program, status = ENDINGS[ending]
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     result = run_python(f"way = {way!r}\n{PRELUDE}{program}")
@@ -122,7 +124,7 @@ import signal
 from ranks import *
 
 def interrupt(number, frame):
-    if "kvferry" in frame.f_globals["__name__"]:
+    if frame.f_back:
         raise KeyboardInterrupt
 
 agent, requests, events, interrupts = joined(blank()), [str(number) for number in range(5000)], [], 0
@@ -148,7 +150,7 @@ def test_a_forked_child_makes_agents_that_work_or_is_told_why_not(way):
 def forked():
     if os.fork() == 0:
         try:
-            busy()
+            agents = busy()
             print("works", flush=True)
         except kvferry.Error as error:
             print(error, flush=True)
