@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Runs the roce transport on UCX's reliable connections, over Soft-RoCE in a QEMU guest: the tests of its rails, the
-# doctor's matrix, the agents' suite, and a conformance suite at ../shared/conformance if there is one. It takes hours.
+# doctor's matrix, the agents' suite, and a conformance suite at ../shared/conformance if there is one.
+# Everything is emulated, so it is slow.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 tests/fabrics.sh true

@@ -109,7 +109,7 @@ assert endings["0"] == "received"
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_an_ending_in_the_middle_of_transfers_is_clean(ending, way, tmp_path, monkeypatch):
     if (way["transport"], way.get("provider")) == ("roce", "tcp"):
-        pytest.skip("UCX's tcp aborts if a peer goes while it emulates an operation; tests/roce-guest.sh runs this")
+        pytest.skip("UCX's tcp aborts if a peer goes while it emulates an operation")
     program, status = ENDINGS[ending]
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     result = run_python(f"way = {way!r}\n{PRELUDE}{program}")

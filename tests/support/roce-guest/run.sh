@@ -28,7 +28,7 @@ trap 'rm -rf "$job"' EXIT
 share() { echo "local,mount_tag=$1,path=${2//,/,,},security_model=none,multidevs=remap${3:-}"; }
 timeout --foreground --kill-after 5 "$limit" qemu-system-x86_64 \
     -nodefaults -no-user-config -no-reboot -display none -nic none \
-    -accel tcg,thread=multi -cpu max -smp 2 -m 4096 -kernel "$image/vmlinuz" -initrd "$image/initramfs" \
+    -accel tcg,thread=multi -cpu Nehalem -smp 2 -m 4096 -kernel "$image/vmlinuz" -initrd "$image/initramfs" \
     -append "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests no_timer_check tsc=reliable" \
     -serial "file:$job/console" -device virtio-serial-pci \
     -chardev file,id=out,path=/dev/stdout,append=on -device virtserialport,chardev=out,nr=1 \
