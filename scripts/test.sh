@@ -4,14 +4,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-# Beside the build, since it mostly downloads.
 [ -x .venv/bin/pip ] || python3 -m venv .venv
-(
-    .venv/bin/pip install --quiet uv
-    .venv/bin/uv pip install --quiet --system-certs --python .venv/bin/python --reinstall-package kvferry '.[test]'
-) &
-cargo test --locked --workspace --no-run
-wait $!
+.venv/bin/pip install --quiet uv
+.venv/bin/uv pip install --quiet --system-certs --python .venv/bin/python --reinstall-package kvferry '.[test]'
 
 cargo test --locked --workspace
 ffi/c/check.sh
