@@ -22,7 +22,7 @@ impl Layout {
     pub(crate) fn listed_blocks(&self, tables: &Tables) -> u64 {
         let real = |(group, table): (&super::Group, &Option<Table>)| {
             let table = table.as_deref().unwrap_or_default();
-            group.null_block().map_or(table.len(), |null| table.iter().filter(|&&block| block != null).count()) as u64
+            group.null_block().map_or(table.len(), |null| count_other_than(null, table)) as u64
         };
         self.groups.iter().zip(tables).map(real).sum()
     }
@@ -42,6 +42,9 @@ impl Layout {
             "the table of group {name:?} has {length} blocks, but tokens {tokens:?} need {}; tables start at token 0",
             entries.end
         );
+        if self.are_all_real(group, &table[entries.start as usize..entries.end as usize]) {
+            return Ok(());
+        }
         let null = self.groups[group].null_block();
         let Some((entry, block)) = find(table, entries, |block| Some(block) == null || !self.has_block(group, block))
         else {
@@ -67,6 +70,13 @@ impl Layout {
         self.capacities[group]
     }
 
+    /// The usual case, on the engine's thread. It gathers sign bits without a branch, which the compiler vectorises.
+    fn are_all_real(&self, group: usize, blocks: &[i64]) -> bool {
+        let last = i64::try_from(self.capacity(group)).unwrap_or(i64::MAX) - 1;
+        blocks.iter().fold(0, |signs, &block| signs | block | last.wrapping_sub(block)) >= 0
+            && self.groups[group].null_block().is_none_or(|null| count_other_than(null, blocks) == blocks.len())
+    }
+
     fn has_block(&self, group: usize, block: i64) -> bool {
         u64::try_from(block).is_ok_and(|block| block < self.capacity(group))
     }
@@ -79,6 +89,10 @@ impl Layout {
             capacity - 1
         )
     }
+}
+
+fn count_other_than(null: i64, blocks: &[i64]) -> usize {
+    blocks.iter().filter(|&&block| block != null).count()
 }
 
 /// The first of `entries` whose block is `wanted`, with that block.

@@ -22,7 +22,8 @@ class IntegerArray(Protocol):
 Blocks: TypeAlias = Mapping[str, Sequence[int] | IntegerArray | None]
 Tokens: TypeAlias = int | range | Mapping[str, int | range]
 
-_FIT_INT64 = {"int8", "int16", "int32", "int64", "uint8", "uint16", "uint32"}
+# NumPy's kinds and sizes. A type's name would be plainer, but NumPy computes it on each use, in Python.
+_FIT_INT64 = {("i", 1), ("i", 2), ("i", 4), ("i", 8), ("u", 1), ("u", 2), ("u", 4)}
 
 
 def tables(blocks: Blocks) -> tuple[Any, int]:
@@ -44,7 +45,7 @@ def _int64s(name: str, table: Any) -> bytes:
         # Without NumPy, or for a type that it lacks, the list below serves.
         with contextlib.suppress(RuntimeError, TypeError):
             table = table.cpu().numpy()
-    if is_numpy(table) and table.ndim == 1 and table.dtype.name in _FIT_INT64:
+    if is_numpy(table) and table.ndim == 1 and (table.dtype.kind, table.dtype.itemsize) in _FIT_INT64:
         return bytes(table.astype("int64", copy=False).tobytes())
     ids = table.tolist() if is_numpy(table) or is_torch(table) else table
     if isinstance(ids, str | bytes | bytearray) or not isinstance(ids, Sequence):
