@@ -25,18 +25,19 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.sta
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
 }
 BOTH: list[Settings] = [{"op": "read"}, {"op": "write"}]
-NIXL: list[Settings] = [*BOTH, {"op": "read", "stock": True}]
+THREADED: list[Settings] = [op | {"threads": CORES} for op in BOTH]
+NIXL: list[Settings] = [*BOTH, {"op": "read", "stock": True}, *(op | {"nap": 0.001} for op in THREADED)]
 
 # Each row's side, and the settings of which it gets the best. kvferry gets only its defaults.
 ROWS: dict[str, tuple[str, list[Settings]]] = {
     report.MEMCPY: ("Memcpy", [{"op": "read", "threads": threads} for threads in {1, CORES}]),
     report.ALLOC: ("Kvferry", [{"op": "read", "agent": {"transport": "loopback"}, "alloc": True}]),
     report.ORDINARY: ("Kvferry", [{"op": "read", "agent": {"transport": "loopback"}}]),
-    report.NIXL: ("Nixl", [*NIXL, {"op": "read", "threads": CORES, "nap": 0.001}]),
+    report.NIXL: ("Nixl", NIXL),
     report.STREAM: ("Stream", [{"op": "write"}]),
     report.TCP: ("Kvferry", [{"op": "read", "agent": {"transport": "tcp"}}]),
     report.NIXL_TCP: ("Nixl", [settings | {"env": {"UCX_TLS": "tcp"}} for settings in NIXL]),
-    report.MOONCAKE: ("Mooncake", [*(op | {"threads": 1} for op in BOTH), {"op": "write", "threads": CORES}]),
+    report.MOONCAKE: ("Mooncake", [*(op | {"threads": 1} for op in BOTH), *THREADED]),
 }
 
 

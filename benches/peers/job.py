@@ -95,6 +95,8 @@ if __name__ == "__main__":
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         sys.exit("Mooncake listens on every interface, so this needs a network namespace of its own; use compare.py")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    # For this namespace only. A host's default may be BBR, whose pacing makes a stream on loopback erratic.
+    Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     try:
         outcome: object = measure(Job(*json.loads(sys.argv[1])))
