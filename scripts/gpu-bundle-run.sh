@@ -33,6 +33,9 @@ for shape in "llama-3.1-8b block=8 2048" "llama-3.1-8b dtype=fp8,block=1 4096" "
     bench "${request[@]}" --requests 5
 done
 bench "${request[@]}" --requests 5 --path packed
+bench "${request[@]}" --requests 5 --path packed --multiprocessors 4
 bench "${request[@]}" --requests 5 --transport tcp
+# One request of 2 MiB at a time.
+bench --model llama-3.1-8b --tokens 16 --multiprocessors 0 --requests 500
 bench --model minimax-m3 --prefill tp=8 --decode tp=4 --tokens 2048 --requests 3
 exit "$failed"
