@@ -1,5 +1,6 @@
 //! The prefill rank's side of bringing links up.
 
+use super::cards::{Cards, Wanted};
 use super::sockets::Listed;
 use super::{Established, Greeting, Hello, PlanSlot, Setup, Welcome, converse, ways};
 use crate::Result;
@@ -83,11 +84,11 @@ impl Setup {
 /// Only the first rank of a deployment to call is asked for its cards.
 fn planned(control: &mut Control, own: &Membership, id: DeploymentId, slot: &PlanSlot) -> Result<Arc<Planned>> {
     let mut slot = slot.lock();
-    control.say(&slot.is_none())?;
+    control.say(&Wanted { cards: slot.is_none(), compressed: true })?;
     if let Some(planned) = &*slot {
         return Ok(planned.clone());
     }
-    let decode = Deployment::new(control.hear()?)?;
+    let decode = Deployment::new(control.hear::<Cards>()?.read()?)?;
     ensure!(decode.id == id, Protocol, "its cards are not those of its deployment");
     let plan = Plan::shared(own.deployment.layouts.clone(), decode.layouts)?;
     let addresses = decode.cards.into_iter().map(|card| card.address).collect();

@@ -1,5 +1,6 @@
 //! The decode rank's side of bringing links up.
 
+use super::cards::{Cards, Wanted};
 use super::{Established, Greeting, Hello, Setup, Welcome, converse, ways};
 use crate::agent::card::{Deployment, Membership, Source};
 use crate::error::{ensure, error};
@@ -50,9 +51,10 @@ impl Setup {
         let spaces = self.spaces();
         let used = [Space::Host, Space::Gpu].into_iter().filter(|space| spaces.contains(space));
         let rest = used.map(|space| plan.rest(own.rank, |tensor| spaces[tensor] == space)).collect::<Result<_>>()?;
+        let cards = Cards::compress(&own.deployment.cards);
         let link = |rank| {
             let address = &prefill.addresses[rank];
-            let linked = self.link(prefill, rank, &own, &plan, planning);
+            let linked = self.link(prefill, rank, &own, &cards, &plan, planning);
             linked.map_err(|error| unreachable(error, format_args!("prefill rank {rank} at {address}")))
         };
         Ok(Connected { links: link_all(prefill.cards.len(), link)?, rest })
@@ -63,6 +65,7 @@ impl Setup {
         prefill: &Deployment,
         rank: usize,
         own: &Membership,
+        compressed_cards: &Cards,
         plan: &Plan,
         planning: Duration,
     ) -> Result<Established> {
@@ -80,9 +83,10 @@ impl Setup {
                 timeout: config.peer_timeout,
             }))?;
             control.socket().set_read_timeout(Some(config.peer_timeout + planning)).map_err(broken)?;
-            let wants_cards: bool = control.hear()?;
-            if wants_cards {
-                control.say(&own.deployment.cards)?;
+            match control.hear()? {
+                Wanted { cards: true, compressed: true } => control.say(compressed_cards)?,
+                Wanted { cards: true, compressed: false } => control.say(&own.deployment.cards)?,
+                Wanted { cards: false, .. } => {}
             }
             let Welcome { host, chunk_bytes, timeout: patience, spaces: theirs } = control.hear()?;
             control.socket().set_read_timeout(Some(config.peer_timeout)).map_err(broken)?;

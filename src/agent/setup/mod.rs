@@ -2,6 +2,7 @@
 //! planning never hold up the progress thread, which takes the link over once it is ready.
 
 mod accept;
+mod cards;
 mod dial;
 mod sockets;
 #[cfg(test)]
@@ -27,7 +28,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-/// A decode rank's first message. Any change to the messages here needs a new wire version.
+/// A decode rank's first message. Any change to the messages here, but for an optional last field, needs a new wire
+/// version.
 #[derive(Serialize, Deserialize)]
 enum Greeting {
     /// Answered with the deployment's cards.
