@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Plants bugs in a copy of the source, one at a time, and fails unless the simulation catches each.
 
-Arguments pick the bugs whose names contain them.
+Arguments pick the bugs whose names contain them. `--check` only checks that each still fits the source.
 """
 
 import os
@@ -26,7 +26,7 @@ BUGS: dict[str, tuple[str, str, str]] = {
         "entry.acks.extend(next.filter(|_| pairing.ack_set().contains(&pairing.rank)));",
     ),
     "release at the first ACK": (
-        "protocol/sender/mod.rs",
+        "protocol/sender/entry.rs",
         "self.claim.is_some() && self.unacknowledged().next().is_none()",
         "self.claim.as_ref().is_some_and(|claim| self.unacknowledged().count() < claim.ack_set().len().max(1))",
     ),
@@ -78,8 +78,6 @@ def finding(path: str, old: str, new: str) -> str | None:
     """What the simulation says of one bug, if it finds it."""
     file = COPY / "src" / path
     sound = file.read_text()
-    if sound.count(old) != 1:
-        sys.exit(f"src/{path} no longer has {old!r} once; update this script")
     file.write_text(sound.replace(old, new))
     result = subprocess.run(TEST, cwd=COPY, env=ENVIRONMENT, capture_output=True, text=True)
     file.write_text(sound)
@@ -90,6 +88,11 @@ def finding(path: str, old: str, new: str) -> str | None:
 
 
 def main() -> None:
+    for path, old, _ in BUGS.values():
+        if (ROOT / "src" / path).read_text().count(old) != 1:
+            sys.exit(f"src/{path} no longer has {old!r} once; update this script")
+    if sys.argv[1:] == ["--check"]:
+        return
     shutil.rmtree(COPY, ignore_errors=True)
     shutil.copytree(ROOT, COPY, ignore=shutil.ignore_patterns("target", "dist", ".*"), copy_function=shutil.copy)
     if subprocess.run(TEST, cwd=COPY, env=ENVIRONMENT, capture_output=True).returncode:
