@@ -18,7 +18,7 @@ fn has_rig() -> bool {
 fn assert_large_operations(runs: &[(&str, &str, &str)]) {
     for (model, prefill, decode) in runs.iter().filter(|_| has_rig()) {
         let flags = format!("--model {model} --prefill {prefill} --decode {decode}");
-        let result = json(&format!("bench {flags} --tokens 8k --requests 1 --transport efa --staging 8MiB"));
+        let result = json(&format!("bench {flags} --tokens 8k --requests 1 --transport efa --staging-bytes 8MiB"));
         let mean = result["bytes"].as_u64().unwrap() / result["operations"].as_u64().unwrap();
         println!("{flags}: {mean} bytes an operation");
         assert!(result["verified"] == true && mean >= 64 << 10, "{flags}: {result}");
@@ -137,7 +137,7 @@ fn the_doctor_tries_gpudirect() {
 #[test]
 fn an_adapter_with_no_pages_for_its_endpoint_names_the_limits() {
     if has_rig() {
-        let mut bench = command("bench --model llama-3.1-8b --tokens 64 --transport efa --provider efa --staging 2MiB");
+        let mut bench = command("bench --model llama-3.1-8b --tokens 64 --transport efa --provider efa --staging-bytes 2MiB");
         let output = bench.env("EFA_SIM_PAGE_BUDGET", "100").output().unwrap();
         for words in ["cannot open efa_0", "ENOMEM", "RLIMIT_MEMLOCK is", "24 Mi"] {
             assert_failed(&output, words);
@@ -150,7 +150,7 @@ fn bench_shows_a_rail_that_is_down_and_leaves_room_for_each_links_staging() {
     if has_rig() {
         let (fabric, flags) = (tempfile::tempdir().unwrap(), "--decode tp=4 --tokens 256 --requests 1 --transport efa");
         std::fs::write(fabric.path().join("down.0.1"), "").unwrap();
-        let mut bench = command(&format!("bench --model llama-3.1-8b {flags} --staging 8MiB"));
+        let mut bench = command(&format!("bench --model llama-3.1-8b {flags} --staging-bytes 8MiB"));
         let output = bench.env("EFA_SIM_DIR", fabric.path()).env("EFA_SIM_PAGE_BUDGET", "26000").output().unwrap();
         let [said, log] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
         assert!(output.status.success() && said.contains("8388608 bytes of staging"), "{said}{log}");

@@ -1,6 +1,7 @@
 //! The `kvferry` command, run as a user runs it.
 
 mod bench;
+mod check;
 mod doctor;
 mod fabrics;
 mod fuzz;

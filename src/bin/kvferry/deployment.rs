@@ -7,7 +7,7 @@ use itertools::Itertools;
 use kvferry::{Description, Layout, Plan};
 use std::path::{Path, PathBuf};
 
-const MAX_TOKENS: u64 = 1 << 24;
+pub const MAX_TOKENS: u64 = 1 << 24;
 
 pub fn tokens(text: &str) -> Result<u64> {
     let text = text.trim().replace('_', "");
@@ -46,6 +46,10 @@ impl Pair {
         let model = args.model.as_deref().map(Model::load).transpose()?;
         let prefill = layouts(model.as_ref(), &args.prefill).context("--prefill")?;
         let decode = layouts(model.as_ref(), &args.decode).context("--decode")?;
+        Self::new(prefill, decode)
+    }
+
+    pub fn new(prefill: Vec<Layout>, decode: Vec<Layout>) -> Result<Self> {
         Ok(Self { plan: Plan::new(&prefill, &decode)?.describe()?, prefill, decode })
     }
 
@@ -64,7 +68,8 @@ impl Pair {
     }
 }
 
-fn layouts(model: Option<&Model>, words: &[String]) -> Result<Vec<Layout>> {
+/// The ranks of a shape, or of layout files and their directories.
+pub fn layouts(model: Option<&Model>, words: &[String]) -> Result<Vec<Layout>> {
     if words.iter().any(|word| word.contains('=') && !Path::new(word).exists()) {
         let model = model.with_context(|| format!("a shape needs --model; give one of: {}", model::preset_names()))?;
         return model::shard(model, &words.join(" ").parse::<Shape>()?);

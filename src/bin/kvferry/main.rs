@@ -1,6 +1,7 @@
 //! The `kvferry` command. Apart from `doctor` and the estimate, it uses only the library's public interface.
 
 mod bench;
+mod check;
 mod deployment;
 mod doctor;
 mod fabric;
@@ -8,6 +9,7 @@ mod layouts;
 mod model;
 mod plan;
 mod text;
+mod trial;
 
 use clap::Parser;
 use std::process::ExitCode;
@@ -20,6 +22,8 @@ enum Command {
     Plan(plan::Args),
     /// Move requests between two processes, check every byte, and compare the speed with a contiguous copy
     Bench(Box<bench::Args>),
+    /// Plan, move and verify a request between every pair of some deployments, with no GPU
+    Check(check::Args),
     /// Write the layouts of a shape as files, one for each rank
     Layouts(layouts::Args),
     /// Show this host's adapters, GPUs and limits, then each problem with its fix
@@ -30,6 +34,7 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Plan(args) => plan::run(&args),
         Command::Bench(args) => bench::run(&args),
+        Command::Check(args) => check::run(&args),
         Command::Layouts(args) => layouts::run(&args),
         Command::Doctor(args) => doctor::run(&args),
     };

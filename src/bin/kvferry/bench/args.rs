@@ -1,6 +1,7 @@
 //! The flags of `kvferry bench`.
 
-use super::pool::Place;
+use crate::deployment::Pair;
+use crate::trial::{Job, Load, Place, Side};
 use crate::{deployment, fabric};
 use anyhow::{Context, Result, bail};
 use clap::{ValueEnum, value_parser};
@@ -10,19 +11,19 @@ use std::path::PathBuf;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    pub(super) pair: deployment::Flags,
+    pair: deployment::Flags,
     /// The tokens of one request; 8k is 8192
     #[arg(long, default_value = "2048", value_parser = deployment::tokens)]
-    pub(super) tokens: u64,
+    tokens: u64,
     /// The timed requests, rounded up to a multiple of --in-flight [default: 10 times --in-flight]
     #[arg(long, value_parser = value_parser!(u64).range(1..=1_000_000))]
-    pub(super) requests: Option<u64>,
+    requests: Option<u64>,
     /// The requests that start together
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u64).range(1..=4096))]
-    pub(super) in_flight: u64,
+    in_flight: u64,
     #[command(flatten)]
     fabric: fabric::Flags,
-    /// Who moves them: read (the decode pulls) or write (the prefill pushes)
+    /// Who moves the bytes: read (the decode pulls) or write (the prefill pushes)
     #[arg(long, default_value = "auto")]
     mode: Mode,
     /// How they move: mapped, direct or packed
@@ -41,8 +42,9 @@ pub struct Args {
     #[arg(long, default_value_t = Config::default().streams)]
     streams: usize,
     /// The most staging memory for each pair of ranks, like 32MiB or 1GB
-    #[arg(long, value_name = "SIZE", default_value_t = Config::default().staging_bytes, value_parser = size)]
-    staging: u64,
+    #[arg(long, visible_alias = "staging", value_name = "SIZE", value_parser = size)]
+    #[arg(default_value_t = Config::default().staging_bytes)]
+    staging_bytes: u64,
     /// The most GPU multiprocessors that a rank's copies take, or 0 for all
     #[arg(long, default_value_t = Config::default().multiprocessors)]
     multiprocessors: u32,
@@ -66,12 +68,6 @@ pub struct Args {
     pub(super) child: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Side {
-    Prefill,
-    Decode,
-}
-
 #[derive(Clone, Copy)]
 enum Device {
     Cpu,
@@ -88,15 +84,21 @@ enum Memory {
 }
 
 impl Args {
-    pub(super) fn config(&self) -> Config {
+    pub fn job(&self) -> Result<Job> {
+        let Self { tokens, in_flight, .. } = *self;
+        let rounds = self.requests.map_or(10, |requests| requests.div_ceil(in_flight));
+        Ok(Job::new(&Pair::load(&self.pair)?, Load { tokens, in_flight, rounds }, self.config(), self.place()?))
+    }
+
+    fn config(&self) -> Config {
         let mut config = self.fabric.config();
         (config.mode, config.path) = (self.mode, self.path);
-        (config.threads, config.streams, config.staging_bytes) = (self.threads, self.streams, self.staging);
+        (config.threads, config.streams, config.staging_bytes) = (self.threads, self.streams, self.staging_bytes);
         (config.multiprocessors, config.secret_file) = (self.multiprocessors, self.secret_file.clone());
         config
     }
 
-    pub(super) fn place(&self) -> Result<Place> {
+    fn place(&self) -> Result<Place> {
         Ok(match (self.device, self.memory) {
             (Device::Cpu, None | Some(Memory::Shared)) => Place::Shared,
             (Device::Cpu, Some(Memory::Ordinary)) => Place::Ordinary,

@@ -1,10 +1,8 @@
 //! The plain, contiguous way to move a round's bytes, which a transfer's speed is compared with.
 
-use super::args::Side;
 use super::channel::{Channel, Message};
-use super::job::Job;
-use super::pool::{Memory, Place};
 use crate::text;
+use crate::trial::{Job, Memory, Place, Side};
 use anyhow::Result;
 use itertools::Itertools;
 use kvferry::Transport;

@@ -1,14 +1,9 @@
-//! Refuses a run that would not fit in memory, which would otherwise end at the hands of the kernel.
+//! Refuses a run that would not fit in memory.
 
-use super::args::Side;
-use super::cuda;
-use super::job::Job;
-use super::pool::Place;
 use crate::text::size;
+use crate::trial::{Job, Place, Side, available_bytes, cuda};
 use anyhow::{Result, ensure};
 use kvferry::Transport;
-use std::fs;
-use std::path::Path;
 
 /// Checks for one side, or for both where no `role` is given.
 pub fn check(job: &Job, role: Option<Side>) -> Result<()> {
@@ -28,7 +23,7 @@ pub fn check(job: &Job, role: Option<Side>) -> Result<()> {
         // Each side fills or checks one pool at a time, in a copy on the host.
         on_host = pools().max().unwrap_or(0).saturating_mul(sides.len() as u64);
     }
-    fits("on this host", available(Path::new("/")), [on_host, baseline, staging])
+    fits("on this host", available_bytes(), [on_host, baseline, staging])
 }
 
 fn fits(place: &str, available: u64, needs: [u64; 3]) -> Result<()> {
@@ -36,85 +31,9 @@ fn fits(place: &str, available: u64, needs: [u64; 3]) -> Result<()> {
     ensure!(
         needed <= available,
         "this run needs {} of memory {place} ({pools} of pools, {baseline} for the contiguous copy and up to {staging} \
-         of staging), but {} is available; lower --tokens, --in-flight or --staging",
+         of staging), but {} is available; lower --tokens, --in-flight or --staging-bytes",
         size(needed),
         size(available)
     );
     Ok(())
-}
-
-/// The least that the host, and each control group that this process is in, has left.
-fn available(root: &Path) -> u64 {
-    let host = field(&root.join("proc/meminfo"), "MemAvailable:").map(|kib| kib.saturating_mul(1024));
-    let mut least = host.unwrap_or(u64::MAX);
-    for line in fs::read_to_string(root.join("proc/self/cgroup")).unwrap_or_default().lines() {
-        let (mount, names, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("sys/fs/cgroup", CGROUP_V2, group),
-            [_, "memory", group] => ("sys/fs/cgroup/memory", CGROUP_V1, group),
-            _ => continue,
-        };
-        let groups = Path::new(group.trim_start_matches('/')).ancestors();
-        least = groups.filter_map(|group| headroom(&root.join(mount).join(group), &names)).fold(least, u64::min);
-    }
-    least
-}
-
-struct CgroupNames {
-    limit: &'static str,
-    usage: &'static str,
-    /// The keys of `memory.stat` for cached files, which count as usage but give way.
-    cache: [&'static str; 2],
-}
-
-const CGROUP_V1: CgroupNames = CgroupNames {
-    limit: "memory.limit_in_bytes",
-    usage: "memory.usage_in_bytes",
-    cache: ["total_active_file", "total_inactive_file"],
-};
-const CGROUP_V2: CgroupNames =
-    CgroupNames { limit: "memory.max", usage: "memory.current", cache: ["active_file", "inactive_file"] };
-
-fn headroom(group: &Path, names: &CgroupNames) -> Option<u64> {
-    let number = |name| fs::read_to_string(group.join(name)).ok()?.trim().parse::<u64>().ok();
-    let cache = names.cache.iter().filter_map(|key| field(&group.join("memory.stat"), key)).sum();
-    Some(number(names.limit)?.saturating_sub(number(names.usage)?.saturating_sub(cache)))
-}
-
-/// The number after `key`, in a file with a key and a number on each line.
-fn field(file: &Path, key: &str) -> Option<u64> {
-    fs::read_to_string(file).ok()?.split_whitespace().skip_while(|&word| word != key).nth(1)?.parse().ok()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn available_with(files: &[(&str, &str)]) -> u64 {
-        let root = tempfile::tempdir().unwrap();
-        for (name, text) in [("proc/meminfo", "MemFree: 1 kB\nMemAvailable: 100 kB\n")].iter().chain(files) {
-            let file = root.path().join(name);
-            fs::create_dir_all(file.parent().unwrap()).unwrap();
-            fs::write(file, text).unwrap();
-        }
-        available(root.path())
-    }
-
-    #[test]
-    fn the_tightest_limit_counts_and_cached_files_do_not() {
-        assert_eq!(available_with(&[]), 102_400);
-        let nested_v2 = [
-            ("proc/self/cgroup", "0::/pod/container\n"),
-            ("sys/fs/cgroup/pod/container/memory.max", "max\n"),
-            ("sys/fs/cgroup/pod/memory.max", "9000\n"),
-            ("sys/fs/cgroup/pod/memory.current", "5000\n"),
-            ("sys/fs/cgroup/pod/memory.stat", "anon 4700\ninactive_file 200\nactive_file 100\n"),
-        ];
-        assert_eq!(available_with(&nested_v2), 4300);
-        let v1_in_a_container = [
-            ("proc/self/cgroup", "5:cpu:/\n4:memory:/docker/abc\n"),
-            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "9000\n"),
-            ("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n"),
-        ];
-        assert_eq!(available_with(&v1_in_a_container), 8000);
-    }
 }

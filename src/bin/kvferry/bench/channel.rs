@@ -1,8 +1,8 @@
 //! The benchmark's own connection between its two sides. They take turns, and no cache travels on it.
 
-use super::job::Job;
 use super::summary::Summary;
 use crate::text;
+use crate::trial::Job;
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use std::io::{self, ErrorKind, Read, Write};

@@ -1,17 +1,13 @@
 //! The decode's part: it leads the run, and times and checks each round.
 
-use super::args::Side;
 use super::baseline::Baseline;
 use super::channel::{Channel, Message};
-use super::contents::BLANK;
-use super::geometry::blocks;
-use super::job::Job;
-use super::ranks::{Rank, Ranks};
 use super::summary::{Round, Summary};
+use crate::trial::{Job, Ranks, Side};
 use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use itertools::Itertools;
-use kvferry::{Event, Receive};
+use kvferry::{Agent, Event};
 use std::collections::HashMap;
 use std::time::Instant;
 
@@ -19,13 +15,12 @@ pub fn lead(job: &Job, channel: &mut Channel) -> Result<Summary> {
     channel.agree(job)?;
     let progress = progress_bar(job.rounds)?;
     let mut ranks = Ranks::open(job, Side::Decode, channel.local_host()?)?;
-    ranks.all.iter_mut().try_for_each(|rank| rank.pool.edit(|pool| pool.fill(BLANK)))?;
     let Message::Ready { source } = channel.receive()? else { return Err(channel.confused()) };
 
     // The first round makes the connections and mappings, and shows which transport the baseline is for.
     progress.set_message("warming up");
-    let warm_up = transfer(job, &mut ranks, 0, &source, channel)?;
-    let mut fault = verify(job, &mut ranks, 0, warm_up.bytes)?;
+    let warm_up = transfer(&mut ranks, 0, &source, channel)?;
+    let mut fault = ranks.verify(0, warm_up.bytes)?;
     if warm_up.bytes == 0 {
         bail!(fault.unwrap_or(format!("{} tokens move no bytes; check --tokens and the layouts", job.tokens)));
     }
@@ -35,15 +30,15 @@ pub fn lead(job: &Job, channel: &mut Channel) -> Result<Summary> {
     progress.set_message("measuring");
     let (mut rounds, mut copies) = (Vec::new(), Vec::new());
     for number in 1..=job.rounds {
-        let round = transfer(job, &mut ranks, number, &source, channel)?;
+        let round = transfer(&mut ranks, number, &source, channel)?;
         if fault.is_none() {
-            fault = verify(job, &mut ranks, number, round.bytes)?;
+            fault = ranks.verify(number, round.bytes)?;
         }
         rounds.push(round);
         copies.push(baseline.measure(channel)?);
         progress.inc(1);
     }
-    let stats = ranks.all.iter().map(|rank| rank.pool.agent().stats()).collect_vec();
+    let stats = ranks.agents().map(Agent::stats).collect_vec();
     let summary = Summary::new(job, &stats, &rounds, baseline.name(), copies, fault);
     channel.send(&Message::Done(Box::new(summary.clone())))?;
     Ok(summary)
@@ -58,33 +53,21 @@ fn progress_bar(rounds: u64) -> Result<ProgressBar> {
 }
 
 /// Times one round, from the first `receive` call to the last `received` event.
-fn transfer(job: &Job, ranks: &mut Ranks, round: u64, source: &str, channel: &mut Channel) -> Result<Round> {
+fn transfer(ranks: &mut Ranks, round: u64, source: &str, channel: &mut Channel) -> Result<Round> {
     channel.send(&Message::Offer { round })?;
-    ranks.shuffle();
-    let receives = job.requests(round).enumerate().map(|(slot, request)| {
-        (request.to_string(), ranks.all.iter().map(|rank| receive(job, rank, slot)).collect_vec())
-    });
-    let receives = receives.collect_vec();
+    let receives = ranks.receives(round);
     let Message::Offered = channel.receive()? else { return Err(channel.confused()) };
 
     let mut starts = Vec::with_capacity(receives.len());
     for (request, by_rank) in receives {
         let start = Instant::now();
-        for (rank, receive) in ranks.all.iter().zip(by_rank) {
-            rank.pool.agent().receive(&request, source, receive)?;
-        }
+        ranks.receive(&request, source, by_rank)?;
         starts.push((request, start));
     }
     let events = ranks.wait(None)?.unwrap_or_default();
 
     let Message::Released = channel.receive()? else { return Err(channel.confused()) };
     measure(&starts, &events).context("a request has no event")
-}
-
-fn receive(job: &Job, rank: &Rank, slot: usize) -> Receive {
-    let mut receive = Receive::new(blocks(&rank.tables[slot]), job.tokens);
-    receive.timeout = job.patience();
-    receive
 }
 
 fn measure(starts: &[(String, Instant)], events: &[(Event, Instant)]) -> Option<Round> {
@@ -99,21 +82,4 @@ fn measure(starts: &[(String, Instant)], events: &[(Event, Instant)]) -> Option<
         paths: paths.into_iter().collect(),
         report: reports.max_by_key(|report| report.bytes)?.clone(),
     })
-}
-
-/// Checks every byte of every pool, leaves the pools blank, and describes the first fault.
-fn verify(job: &Job, ranks: &mut Ranks, round: u64, reported: u64) -> Result<Option<String>> {
-    let mut found = 0;
-    for (index, rank) in ranks.all.iter_mut().enumerate() {
-        let checked = rank.pool.edit(|pool| {
-            for (request, tables) in job.requests(round).zip(&rank.tables) {
-                found += rank.contents.take(pool, request, tables)?;
-            }
-            rank.contents.check_blank(pool)
-        });
-        if let Err(fault) = checked? {
-            return Ok(Some(format!("decode rank {index}: {fault}")));
-        }
-    }
-    Ok((found != reported).then(|| format!("{found} bytes arrived in round {round}, but the reports count {reported}")))
 }

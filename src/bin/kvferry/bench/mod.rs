@@ -8,35 +8,28 @@ mod baseline;
 mod capacity;
 mod channel;
 mod child;
-mod contents;
-mod cuda;
 mod decode;
-mod geometry;
-mod job;
-mod pool;
 mod prefill;
-mod ranks;
 mod summary;
 
 pub use args::Args;
 
 use crate::text;
+use crate::trial::{self, Job, Side};
 use anyhow::{Context, Result, bail};
-use args::Side;
 use channel::Channel;
-use job::Job;
 use std::net::{SocketAddr, ToSocketAddrs};
 use summary::Summary;
 
 pub fn run(args: &Args) -> Result<()> {
     text::show_warnings();
-    raise_file_limit();
+    trial::raise_file_limit();
     if args.child {
         // The parent shows the outcome.
-        let _ = child::parent()?.sharing_failure(|channel| prefill::serve(&Job::new(args)?, channel));
+        let _ = child::parent()?.sharing_failure(|channel| prefill::serve(&args.job()?, channel));
         return Ok(());
     }
-    let job = Job::new(args)?;
+    let job = args.job()?;
     capacity::check(&job, args.role)?;
     let summary = meet(args, &job)?;
     if args.json {
@@ -73,11 +66,4 @@ fn resolve(address: &str, args: &Args) -> Result<Vec<SocketAddr>> {
         bail!("{address} is beyond loopback; give both sides a --secret-file that holds the same secret");
     }
     Ok(resolved)
-}
-
-/// One process has the connections of a whole deployment. If this fails, an agent says so when it runs out.
-fn raise_file_limit() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }

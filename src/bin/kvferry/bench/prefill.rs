@@ -1,32 +1,25 @@
 //! The prefill's part: it fills and offers requests, and streams the baseline, when the decode asks.
 
-use super::args::Side;
 use super::baseline::StreamSource;
 use super::channel::{Channel, Message};
-use super::geometry::blocks;
-use super::job::Job;
-use super::ranks::{Rank, Ranks};
 use super::summary::Summary;
+use crate::trial::{Job, Ranks, Side};
 use anyhow::Result;
-use kvferry::Offer;
 use std::os::fd::AsFd;
 
 pub fn serve(job: &Job, channel: &mut Channel) -> Result<Summary> {
     serve_with(job, channel, |request| request)
 }
 
-/// `values_of` says which request's values a request gets, so that a test can send the wrong ones.
 fn serve_with(job: &Job, channel: &mut Channel, values_of: fn(u64) -> u64) -> Result<Summary> {
     channel.agree(job)?;
     let mut ranks = Ranks::open(job, Side::Prefill, channel.local_host()?)?;
     let mut source = StreamSource::default();
-    channel.send(&Message::Ready { source: ranks.all[0].pool.agent().identity().into() })?;
+    channel.send(&Message::Ready { source: ranks.source().into() })?;
     loop {
         match channel.receive()? {
             Message::Offer { round } if round <= job.rounds => {
-                ranks.shuffle();
-                ranks.all.iter_mut().try_for_each(|rank| fill(job, rank, round, values_of))?;
-                ranks.all.iter().try_for_each(|rank| offer(job, rank, round))?;
+                ranks.offer(round, values_of)?;
                 channel.send(&Message::Offered)?;
                 // The decode is silent until it hears from us, unless it has failed.
                 if ranks.wait(Some(channel.as_fd()))?.is_some() {
@@ -38,23 +31,6 @@ fn serve_with(job: &Job, channel: &mut Channel, values_of: fn(u64) -> u64) -> Re
             _ => return Err(channel.confused()),
         }
     }
-}
-
-fn fill(job: &Job, rank: &mut Rank, round: u64, values_of: fn(u64) -> u64) -> Result<()> {
-    rank.pool.edit(|pool| {
-        for (request, tables) in job.requests(round).zip(&rank.tables) {
-            rank.contents.fill(pool, values_of(request), tables);
-        }
-    })
-}
-
-fn offer(job: &Job, rank: &Rank, round: u64) -> Result<()> {
-    for (request, tables) in job.requests(round).zip(&rank.tables) {
-        let mut offer = Offer::new(blocks(tables), job.tokens);
-        offer.timeout = job.patience();
-        rank.pool.agent().offer(&request.to_string(), offer)?;
-    }
-    Ok(())
 }
 
 #[cfg(test)]

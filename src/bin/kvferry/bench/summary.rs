@@ -1,7 +1,7 @@
 //! Turns timed rounds into figures.
 
-use super::job::Job;
 use crate::text;
+use crate::trial::Job;
 use itertools::Itertools;
 use kvferry::{Mode, Path, Report, Stats, Transport};
 use serde::{Deserialize, Serialize};

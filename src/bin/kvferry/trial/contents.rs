@@ -209,7 +209,7 @@ fn mix(hash: u64, value: u64) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bench::{args::Side, job::Job};
+    use crate::trial::{Job, Side};
 
     /// Fills a pool, lets `spoil` at the first tensor's first row, or beyond, and checks it.
     fn check_after(spoil: impl FnOnce(&mut [u8])) -> Result<u64> {

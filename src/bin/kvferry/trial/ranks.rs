@@ -1,31 +1,30 @@
 //! All ranks of one deployment, in this process.
 
-use super::args::Side;
-use super::contents::Contents;
-use super::geometry::{Geometry, Tables};
-use super::job::Job;
+use super::contents::{BLANK, Contents};
+use super::geometry::{Geometry, Tables, blocks};
+use super::job::{Job, Side};
 use super::pool::Pool;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use kvferry::{Ending, Event};
+use kvferry::{Agent, Ending, Event, Offer, Receive};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-pub struct Rank<'a> {
+struct Rank<'a> {
     geometry: &'a Geometry,
-    pub contents: Contents<'a>,
-    pub pool: Pool,
+    contents: Contents<'a>,
+    pool: Pool,
     /// For each request of the current round.
-    pub tables: Vec<Tables<'a>>,
+    tables: Vec<Tables<'a>>,
 }
 
 pub struct Ranks<'a> {
     job: &'a Job,
     side: Side,
     random: fastrand::Rng,
-    pub all: Vec<Rank<'a>>,
+    all: Vec<Rank<'a>>,
 }
 
 impl<'a> Ranks<'a> {
@@ -34,7 +33,10 @@ impl<'a> Ranks<'a> {
         let mut config = job.config.clone();
         config.listen = SocketAddr::new(host, 0).to_string();
         let open = |geometry| -> Result<_> {
-            let pool = Pool::open(geometry, job.place, config.clone())?;
+            let mut pool = Pool::open(geometry, job.place, config.clone())?;
+            if side == Side::Decode {
+                pool.edit(|pool| pool.fill(BLANK))?;
+            }
             Ok(Rank { geometry, contents: Contents::new(geometry, &job.supplied), pool, tables: Vec::new() })
         };
         let all: Vec<_> = job.ranks(side).iter().map(open).try_collect()?;
@@ -43,17 +45,79 @@ impl<'a> Ranks<'a> {
         Ok(Self { job, side, random: fastrand::Rng::with_seed(side as u64), all })
     }
 
+    pub fn agents(&self) -> impl Iterator<Item = &Agent> + Clone {
+        self.all.iter().map(|rank| rank.pool.agent())
+    }
+
+    pub fn source(&self) -> &str {
+        self.all[0].pool.agent().identity()
+    }
+
     /// Gives every rank new tables for a round.
-    pub fn shuffle(&mut self) {
+    fn shuffle(&mut self) {
         for rank in &mut self.all {
             rank.tables = rank.geometry.deal(&mut self.random);
         }
     }
 
+    /// Fills and offers a round's requests. `values_of` says which request's values each gets, so that a test can send
+    /// the wrong ones.
+    pub fn offer(&mut self, round: u64, values_of: fn(u64) -> u64) -> Result<()> {
+        self.shuffle();
+        for rank in &mut self.all {
+            let requests = self.job.requests(round).zip(&rank.tables);
+            rank.pool.edit(|pool| {
+                requests.clone().for_each(|(request, tables)| rank.contents.fill(pool, values_of(request), tables));
+            })?;
+        }
+        for rank in &self.all {
+            for (request, tables) in self.job.requests(round).zip(&rank.tables) {
+                let mut offer = Offer::new(blocks(tables), self.job.tokens);
+                offer.timeout = self.job.patience();
+                rank.pool.agent().offer(&request.to_string(), offer)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Each of a round's requests, with every rank's arguments for it.
+    pub fn receives(&mut self, round: u64) -> Vec<(String, Vec<Receive>)> {
+        self.shuffle();
+        let receive = |rank: &Rank, slot: usize| {
+            let mut receive = Receive::new(blocks(&rank.tables[slot]), self.job.tokens);
+            receive.timeout = self.job.patience();
+            receive
+        };
+        let by_rank = |slot| self.all.iter().map(|rank| receive(rank, slot)).collect();
+        self.job.requests(round).enumerate().map(|(slot, request)| (request.to_string(), by_rank(slot))).collect()
+    }
+
+    pub fn receive(&self, request: &str, source: &str, by_rank: Vec<Receive>) -> Result<()> {
+        Ok(self.agents().zip(by_rank).try_for_each(|(agent, receive)| agent.receive(request, source, receive))?)
+    }
+
+    /// Checks every byte of every pool, leaves the pools blank, and describes the first fault.
+    pub fn verify(&mut self, round: u64, reported: u64) -> Result<Option<String>> {
+        let mut found = 0;
+        for (index, rank) in self.all.iter_mut().enumerate() {
+            let checked = rank.pool.edit(|pool| {
+                for (request, tables) in self.job.requests(round).zip(&rank.tables) {
+                    found += rank.contents.take(pool, request, tables)?;
+                }
+                rank.contents.check_blank(pool)
+            });
+            if let Err(fault) = checked? {
+                return Ok(Some(format!("decode rank {index}: {fault}")));
+            }
+        }
+        Ok((found != reported)
+            .then(|| format!("{found} bytes arrived in round {round}, but the reports count {reported}")))
+    }
+
     /// Sleeps until each rank has ended all of a round's requests well, and returns the events as they came. Returns
     /// early if `interrupt` becomes readable.
     pub fn wait(&self, interrupt: Option<BorrowedFd>) -> Result<Option<Vec<(Event, Instant)>>> {
-        let agents = self.all.iter().map(|rank| rank.pool.agent());
+        let agents = self.agents();
         let files = agents.clone().map(AsFd::as_fd).chain(interrupt);
         let mut files = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)).collect_vec();
         // Requests end by their own deadline, so this one never passes unless the library is at fault.

@@ -45,7 +45,7 @@ impl Geometry {
             match kind {
                 GroupKind::Paged(paged) => layout.paged_group(name, paged.clone())?,
                 GroupKind::State(state) => layout.state_group(name, state.clone())?,
-                _ => anyhow::bail!("group {name:?} is of a kind that bench cannot fill"),
+                _ => anyhow::bail!("group {name:?} is of a kind that this command cannot fill"),
             }
         }
         self.tensors.iter().try_for_each(|(tensor, _)| layout.tensor(tensor.clone()))?;
@@ -138,7 +138,7 @@ fn with_blocks(tensor: &Tensor, blocks: u64) -> Tensor {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bench::{args::Side, job::Job};
+    use crate::trial::{Job, Side};
     use kvferry::Dtype;
 
     #[test]

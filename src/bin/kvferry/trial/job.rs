@@ -1,17 +1,27 @@
-//! What a run moves, as both sides work it out from their flags.
+//! What a run moves. Each side works it out alike.
 
-use super::Args;
-use super::args::Side;
 use super::geometry::Geometry;
 use super::pool::Place;
 use crate::deployment::Pair;
-use anyhow::Result;
 use blake2::{Blake2s256, Digest};
 use itertools::Itertools;
 use kvferry::{Config, Layout};
 use std::collections::HashSet;
 use std::ops::Range;
 use std::time::Duration;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Side {
+    Prefill,
+    Decode,
+}
+
+/// The fields of a [`Job`] of the same names.
+pub struct Load {
+    pub tokens: u64,
+    pub in_flight: u64,
+    pub rounds: u64,
+}
 
 pub struct Job {
     pub title: String,
@@ -33,9 +43,7 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(args: &Args) -> Result<Self> {
-        let (pair, tokens, in_flight) = (Pair::load(&args.pair)?, args.tokens, args.in_flight);
-        let rounds = args.requests.map_or(10, |requests| requests.div_ceil(in_flight));
+    pub fn new(pair: &Pair, Load { tokens, in_flight, rounds }: Load, config: Config, place: Place) -> Self {
         let fit = |side: &[Layout]| side.iter().map(|layout| Geometry::fit(layout, tokens, in_flight)).collect();
         let terms = [
             ("the version of kvferry", env!("CARGO_PKG_VERSION").into()),
@@ -46,20 +54,20 @@ impl Job {
             ("--prefill", fingerprint(&pair.prefill)),
             ("--decode", fingerprint(&pair.decode)),
         ];
-        Ok(Self {
+        Self {
             title: pair.title(),
             model: pair.model().map(String::from),
             tokens,
             in_flight,
             rounds,
-            config: args.config(),
-            place: args.place()?,
+            config,
+            place,
             links: pair.plan.flows.iter().map(|flow| (flow.prefill, flow.decode)).unique().count() as u64,
             supplied: pair.prefill.iter().flat_map(Layout::tensors).map(|tensor| tensor.name.clone()).collect(),
             terms: terms.map(|(name, value)| (name.into(), value)).into(),
             prefill: fit(&pair.prefill),
             decode: fit(&pair.decode),
-        })
+        }
     }
 
     pub fn ranks(&self, side: Side) -> &[Geometry] {
@@ -79,10 +87,14 @@ impl Job {
         self.decode.iter().map(Geometry::used_bytes).fold(0, u64::saturating_add)
     }
 
+    /// The bytes of both sides' pools.
+    pub fn pool_bytes(&self) -> u64 {
+        self.prefill.iter().chain(&self.decode).map(|rank| rank.bytes).fold(0, u64::saturating_add)
+    }
+
     /// How long any one step may take: a minute, and the time to get through all pools at 10 MB/s.
     pub fn patience(&self) -> Duration {
-        let pools = self.prefill.iter().chain(&self.decode).map(|rank| rank.bytes).fold(0, u64::saturating_add);
-        Duration::from_secs((60 + pools / 10_000_000).min(3600))
+        Duration::from_secs((60 + self.pool_bytes() / 10_000_000).min(3600))
     }
 }
 
@@ -96,6 +108,6 @@ impl Job {
     pub fn of(flags: &str) -> Self {
         let line = ["kvferry", "bench"].into_iter().chain(flags.split_whitespace());
         let crate::Command::Bench(args) = clap::Parser::parse_from(line) else { unreachable!() };
-        Self::new(&args).unwrap()
+        args.job().unwrap()
     }
 }

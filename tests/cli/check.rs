@@ -1,0 +1,65 @@
+//! `kvferry check`.
+
+use crate::{assert_failed, assert_refused, command, text};
+use kvferry::{Dtype, Layout, Paged, Role, Tensor};
+
+/// Each pair's line, up to its colon.
+fn verdicts(output: &str) -> Vec<String> {
+    let verdict = |line: &str| Some(line.split_once(':')?.0.split_whitespace().collect::<Vec<_>>().join(" "));
+    output.lines().filter_map(verdict).collect()
+}
+
+#[test]
+fn every_prefill_meets_every_decode() {
+    let output = text("check --model llama-3.1-8b tp=2,axes=hnd --prefill pp=2 --decode block=48 --decode tp=4");
+    let expected = ["tp=2,axes=hnd", "pp=2"]
+        .map(|from| ["tp=2,axes=hnd", "block=48", "tp=4"].map(|to| format!("ok {from} to {to}")));
+    assert_eq!(verdicts(&output), expected.concat());
+    assert!(output.contains("pp=2 to block=48: 1 and 73 tokens, up to 9.12 MiB\n"), "{output}");
+    assert!(output.ends_with("6 pairs verified\n"), "{output}");
+}
+
+#[test]
+fn the_default_request_passes_every_window_and_every_ranks_first_block() {
+    assert!(text("check --model gpt-oss-120b tp=1").contains("1 and 137 tokens"));
+    assert!(text("check --model deepseek-v3 tp=2,dcp=2,block=32").contains("1 and 97 tokens"));
+}
+
+#[test]
+fn a_pair_that_does_not_map_is_named_and_the_others_still_run() {
+    let output = command("check --model llama-3.1-8b dtype=fp8 tp=2 --tokens 5").output().unwrap();
+    assert_failed(&output, "2 of 4 pairs failed");
+    let stdout = String::from_utf8(output.stdout).unwrap();
+    assert_eq!(
+        verdicts(&stdout),
+        ["ok dtype=fp8 to dtype=fp8", "FAILED dtype=fp8 to tp=2", "FAILED tp=2 to dtype=fp8", "ok tp=2 to tp=2"]
+    );
+    assert!(stdout.contains("dtype is bf16 on the prefill and fp8_e4m3 on the decode"), "{stdout}");
+}
+
+#[test]
+fn a_pair_that_moves_nothing_or_does_not_fit_is_no_pass() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["theirs", "ours"] {
+        let mut tensor = Tensor::dense(name, "g", Dtype::Bf16, &[(Role::Block, 1), (Role::Token, 4), (Role::Dim, 8)]);
+        tensor.optional = true;
+        let mut layout = Layout::new();
+        layout.paged_group("g", Paged::new(4)).and_then(|()| layout.tensor(tensor)).unwrap();
+        std::fs::write(folder.path().join(name), layout.to_json()).unwrap();
+    }
+    for (flags, cause) in [
+        ("--prefill theirs --decode ours", "no byte moves"),
+        ("--model llama-3.1-70b tp=64 --tokens 16384k", "lower --tokens"),
+    ] {
+        let output = command(&format!("check {flags}")).current_dir(&folder).output().unwrap();
+        assert_failed(&output, "1 of 1 pair failed");
+        assert!(String::from_utf8_lossy(&output.stdout).contains(cause), "{output:?}");
+    }
+}
+
+#[test]
+fn a_side_with_no_deployment_is_refused() {
+    assert_refused("check --model llama-3.1-8b", "there is no prefill");
+    assert_refused("check --model llama-3.1-8b --prefill tp=2", "there is no decode");
+    assert_refused("check --model llama-3.1-8b tp=3", "tp=3: ");
+}
