@@ -34,7 +34,7 @@ def test_choices_share_one_ticket_and_one_load(engines):
         decode.add(tokens, tickets[0], name=name)
     drain(prefill, decode)
     assert [decode.began_at[name] for name in names] == [[99], [96], [96]]
-    assert decode.endings("load") == ["received"]
+    assert decode.endings("receive") == ["received"]
 
 
 def test_a_choice_that_comes_after_the_first_has_finished_loads_nothing(engines):
@@ -42,7 +42,7 @@ def test_a_choice_that_comes_after_the_first_has_finished_loads_nothing(engines)
     ticket = prefill.ticket(tokens := prompt(100))
     for name in choices("parent", 2):
         assert str(decode.result(decode.add(tokens, ticket, name=name)).finish_reason) == "length"
-    assert decode.endings("load") == ["received"]
+    assert decode.endings("receive") == ["received"]
 
 
 def test_a_choice_on_another_replica_leaves_the_offer_to_the_first(engines, start):

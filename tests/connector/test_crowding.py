@@ -65,7 +65,7 @@ def serve(prefill, decode, lengths, decode_order):
 def test_large_requests_that_come_in_opposite_orders_are_both_served(pair, options):
     prefill, decode = pair(MODEL, options, **SMALL)
     assert serve(prefill, decode, [600, 600], [1, 0]) == [[599], [599]]
-    assert decode.endings("load") == ["offer_ended", "received", "received"]
+    assert decode.endings("receive") == ["offer_ended", "received", "received"]
 
 
 def test_a_stream_behind_the_one_that_lacks_blocks_is_given_up_too(pair):
@@ -76,7 +76,7 @@ def test_a_stream_that_waits_for_a_busy_prefill_is_kept(pair, monkeypatch):
     monkeypatch.setattr(_prefill, "_STALL_SECONDS", 0)
     prefill, decode = pair(MODEL, block_size=16)
     assert serve(prefill, decode, [600, 600], [1, 0]) == [[599], [599]]
-    assert decode.endings("load") == ["received", "received"]
+    assert decode.endings("receive") == ["received", "received"]
 
 
 @pytest.mark.parametrize("model", [MODEL, models.WINDOWS, models.LFM2], ids=["attention", "windows", "hybrid"])
@@ -118,4 +118,4 @@ def test_crowded_engines_with_aborts_read_only_right_bytes_and_end_empty(pair, m
         run_until(advance, prefill, decode)
     run_until(lambda: advance() and not prefilling, prefill, decode)
     drain(prefill, decode)
-    assert decode.endings("load").count("received") > 40
+    assert decode.endings("receive").count("received") > 40

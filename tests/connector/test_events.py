@@ -46,7 +46,7 @@ def test_a_prefill_keeps_its_blocks_until_they_are_taken(engines):
     request = decode.add(tokens, ticket)
     drain(prefill, decode)
     assert decode.began_at[request] == [99]
-    assert (prefill.endings("offer"), decode.endings("load")) == (["released"] * 3, ["received"] * 2)
+    assert (prefill.endings("offer"), decode.endings("receive")) == (["released"] * 3, ["received"] * 2)
 
 
 def test_only_what_follows_a_prefix_hit_moves(engines):
@@ -61,7 +61,7 @@ def test_a_decode_that_needs_nothing_releases_the_prefill(engines):
     prefill, decode = engines
     decode.result(decode.add(tokens := prompt(65)))
     assert hand_over(prefill, decode, tokens) == 64
-    assert (prefill.endings("offer"), decode.endings("load")) == (["released"] * 3, [])
+    assert (prefill.endings("offer"), decode.endings("receive")) == (["released"] * 3, [])
 
 
 def test_a_decode_that_reads_no_cache_releases_the_prefill(engines):
@@ -81,7 +81,7 @@ def test_an_abort_before_allocation_releases_the_prefill(engines):
     prefill, decode = engines
     decode.abort(decode.add(tokens := prompt(100), prefill.ticket(tokens)))
     drain(prefill, decode)
-    assert (prefill.endings("offer"), decode.endings("load")) == (["released"] * 3, [])
+    assert (prefill.endings("offer"), decode.endings("receive")) == (["released"] * 3, [])
 
 
 def test_an_abort_during_a_load_frees_both_sides(engines):
@@ -93,7 +93,7 @@ def test_an_abort_during_a_load_frees_both_sides(engines):
     decode.abort(request)
     drain(decode)
     drain(prefill)
-    assert (prefill.endings("offer"), decode.endings("load")) == (["released"] * 3, ["cancelled"] * 2)
+    assert (prefill.endings("offer"), decode.endings("receive")) == (["released"] * 3, ["cancelled"] * 2)
 
 
 @pytest.mark.parametrize("chunks", [0, 1])
@@ -106,7 +106,7 @@ def test_an_aborted_prefill_fails_the_decode_that_waits(engines, chunks):
         prefill.step()
     prefill.abort(aborted)
     drain(prefill, decode)
-    assert (outcome(decode, request), decode.endings("load")) == ("error", ["offer_ended"] * 2)
+    assert (outcome(decode, request), decode.endings("receive")) == ("error", ["offer_ended"] * 2)
 
 
 def test_finished_chunks_move_while_later_ones_compute(pair):
@@ -188,7 +188,7 @@ def test_a_decode_preempted_after_its_load_computes_the_prompt(engines):
     run_until(lambda: request in decode.began_at, decode)
     assert decode.scheduler.reset_prefix_cache(reset_running_requests=True)
     drain(prefill, decode)
-    assert (decode.began_at[request], decode.endings("load")) == ([99, 0], ["received"] * 2)
+    assert (decode.began_at[request], decode.endings("receive")) == ([99, 0], ["received"] * 2)
 
 
 @pytest.mark.parametrize("model", [MODEL, models.LFM2], ids=["attention", "hybrid"])
@@ -200,7 +200,7 @@ def test_an_expired_offer_fails_its_load(pair, model, policy, ending, began):
     request = decode.add(tokens, ticket)
     drain(decode)
     assert (outcome(decode, request), decode.began_at.get(request)) == (ending, began)
-    assert (prefill.endings("offer"), decode.endings("load")) == (["expired"], ["offer_ended"] * 2)
+    assert (prefill.endings("offer"), decode.endings("receive")) == (["expired"], ["offer_ended"] * 2)
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ def test_a_ticket_serves_only_its_own_prompt_salt_and_lora(engines, other):
     prefill, decode = engines
     request = decode.add(**{"tokens": (tokens := prompt(100)), "params": prefill.ticket(tokens)} | other)
     drain(prefill, decode)
-    assert (outcome(decode, request), decode.endings("load")) == ("error", ["tag"] * 2)
+    assert (outcome(decode, request), decode.endings("receive")) == ("error", ["tag"] * 2)
 
 
 def test_data_parallel_replicas_are_deployments_of_their_own(start):

@@ -173,10 +173,10 @@ def test_transfers_reach_the_prometheus_page(pair, beside_offload, with_tier):
     offers, loads = page_of(prefill, prefill.stats), page_of(decode, decode.stats)
     assert offers("transfers_total", side="offer", ending="expired") == 1
     assert offers("blocks_held", side="offer", rank="0") == 0
-    assert loads("bytes_total", side="load") == offers("bytes_total", side="offer") == 100 * 2 * 12 * 256
-    assert loads("operations_total", side="load") > 0
-    assert loads("transfer_seconds_count", side="load") == loads("queue_seconds_count", side="load") == 1
-    assert loads("failures_total", side="load", cause="offer_ended") == 1
+    assert loads("bytes_total", side="receive") == offers("bytes_total", side="offer") == 100 * 2 * 12 * 256
+    assert loads("operations_total", side="receive") > 0
+    assert loads("transfer_seconds_count", side="receive") == loads("queue_seconds_count", side="receive") == 1
+    assert loads("failures_total", side="receive", cause="offer_ended") == 1
 
 
 def test_rails_are_counted_across_a_sleep(start):

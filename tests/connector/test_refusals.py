@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import logging
 import socket
+from pathlib import Path
 
 import pytest
 from vllm.config import LoadConfig, ModelConfig
@@ -12,6 +13,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1
 from kvferry import Error
 from kvferry.vllm import KvferryConnector, _identity, _version
 from kvferry.vllm._settings import Settings
+from kvferry.vllm._ticket import Ticket
 from weightless import models
 from weightless.engine import FOR_PREFILL, drain, folder_of, hand_over, prompt, run_until
 
@@ -68,7 +70,7 @@ def log(caplog):
 def test_unequal_caches_are_refused(pair, log, model, prefill, decode, cause, words):
     prefill, decode = pair(model, prefill, decode)
     request = decode.add(tokens := prompt(300), prefill.ticket(tokens))
-    assert (str(decode.result(request).finish_reason), decode.endings("load")) == ("error", [cause])
+    assert (str(decode.result(request).finish_reason), decode.endings("receive")) == ("error", [cause])
     run_until(lambda: all(word in log.text for word in words))
     drain(decode)
 
@@ -106,6 +108,11 @@ FORGED = [
 ]
 
 
+def test_a_released_ticket_is_read_whole():
+    sample = json.loads((Path(__file__).parents[1] / "released/ticket-1.json").read_text())
+    assert Ticket.from_params(sample, Settings({})).to_params().items() >= sample.items()
+
+
 def test_a_forged_ticket_fails_only_its_own_request(pair, log):
     prefill, decode = pair(MODEL)
     ticket = prefill.ticket(tokens := prompt(40))
@@ -114,7 +121,7 @@ def test_a_forged_ticket_fails_only_its_own_request(pair, log):
         assert str(decode.result(decode.add(tokens, ticket | {key: value})).finish_reason) == "error", value
         (message,) = {record.getMessage() for record in log.records if record.name == "vllm.kvferry"}
         assert (key in message, "\n" in message, len(message) < 1000) == (True, False, True), message
-    assert decode.endings("load") == ["ticket"] * len(FORGED)
+    assert decode.endings("receive") == ["ticket"] * len(FORGED)
     request = decode.add(tokens, ticket)
     drain(prefill, decode)
     assert decode.began_at[request] == [39]
@@ -124,7 +131,7 @@ def test_a_ticket_cannot_ask_for_a_state_at_another_token(pair):
     prefill, decode = pair(models.LFM2)
     request = decode.add(tokens := prompt(40), prefill.ticket(tokens) | {"kvferry_held_back": 5})
     drain(prefill, decode)
-    assert (str(decode.finished[request].finish_reason), decode.endings("load")) == ("error", ["range"])
+    assert (str(decode.finished[request].finish_reason), decode.endings("receive")) == ("error", ["range"])
 
 
 def test_a_decode_calls_only_allowed_sources(pair, log):
@@ -134,7 +141,7 @@ def test_a_decode_calls_only_allowed_sources(pair, log):
         ticket = prefill.ticket(tokens := prompt(40))
         decode.result(decode.add(tokens, ticket | source))
         decode.result(decode.add(tokens, ticket))
-        assert decode.endings("load") == ["ticket", "received"]
+        assert decode.endings("receive") == ["ticket", "received"]
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
             listener.accept()

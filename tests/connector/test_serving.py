@@ -70,7 +70,7 @@ def gives_the_same_tokens(router, prefill, decodes, expected):
     # A decode computes only each prompt's last token.
     wait_for(lambda: sum(decode.computed() for decode in decodes) - before == 2 * len(lengths), 10)
     for decode in decodes:
-        assert decode.metric("vllm:kvferry_bytes_total", side="load") > 0
+        assert decode.metric("vllm:kvferry_bytes_total", side="receive") > 0
     wait_for(lambda: all(engine.is_empty() for engine in (prefill, *decodes)))
 
 
@@ -177,7 +177,7 @@ class TestOnePrefillAndOneDecode:
             decode.tokens(PROMPTS[100], kv_transfer_params=used, **options)
             offer, options = {"kvferry_offer": secrets.token_hex(16)}, salt()
             loading = clients.submit(decode.tokens, PROMPTS[200], kv_transfer_params=used | offer, **options)
-            wait_for(lambda: decode.metric("vllm:kvferry_blocks_held", side="load") > 0)
+            wait_for(lambda: decode.metric("vllm:kvferry_blocks_held", side="receive") > 0)
             return loading, greedy(PROMPTS[200]) | options | {
                 "kv_transfer_params": FOR_PREFILL | offer,
                 "max_tokens": 1,

@@ -231,5 +231,5 @@ def hand_over(prefill, decode, tokens, *, streamed=False, **options):
     else:
         request = decode.add(tokens, prefill.ticket(tokens, **options), **options)
     drain(prefill, decode)
-    assert str(decode.finished[request].finish_reason) == "length", decode.endings("load")
+    assert str(decode.finished[request].finish_reason) == "length", decode.endings("receive")
     return decode.began_at[request][0]

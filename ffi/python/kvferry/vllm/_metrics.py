@@ -63,7 +63,7 @@ class Recorder:
             return None
         self._next_look, stats = time.monotonic() + _LOOK_SECONDS, agent.stats()
         state = {
-            "blocks": {"offer": stats["offers"]["blocks"], "load": stats["receives"]["blocks"]},
+            "blocks": {"offer": stats["offers"]["blocks"], "receive": stats["receives"]["blocks"]},
             "rails": stats["rails"],
         }
         if not self._endings and state == self._state:

@@ -126,7 +126,7 @@ class Worker:
         return {group: by_group[index] for group, index in self._own.groups.items()}
 
     def _fail_load(self, request: str, code: str) -> None:
-        self.recorder.refused("load", code)
+        self.recorder.refused("receive", code)
         self._results.finished_recving.add(request)
         self._results.failed_recving.add(request)
 
@@ -141,7 +141,7 @@ class Worker:
                 (self._end_load if event.request in self._loads else self._end_offer)(event)
 
     def _end_load(self, event: Event) -> None:
-        self.recorder.ended("load", event)
+        self.recorder.ended("receive", event)
         request = self._loads.pop(event.request)
         self._results.finished_recving.add(request)
         if event.kind != "received":
