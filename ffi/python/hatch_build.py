@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sysconfig
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,9 @@ class CargoHook(BuildHookInterface):
             else:
                 build_data["force_include"][str(source)] = f"kvferry/{name}"
         build_data["shared_scripts"][str(built["kvferry"])] = "kvferry"
+        self.notices = tempfile.NamedTemporaryFile("w", encoding="utf-8")  # noqa: SIM115 (hatch reads it later)
+        print(self.third_party_licences(), file=self.notices, flush=True)
+        build_data["extra_metadata"][self.notices.name] = "THIRD-PARTY-LICENSES"
         build_data["pure_python"] = False
         # Nothing links to Python, so one wheel serves every version of it.
         build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")
@@ -37,3 +41,20 @@ class CargoHook(BuildHookInterface):
         output = subprocess.check_output([*command, "--message-format=json-render-diagnostics"], cwd=self.root)
         paths = [Path(name) for line in output.splitlines() for name in json.loads(line).get("filenames", ())]
         return {path.name: path for path in paths}
+
+    def third_party_licences(self) -> str:
+        """The crates that are linked in ask that their licences travel with them."""
+
+        def cargo(*arguments: str) -> str:
+            return subprocess.check_output(["cargo", *arguments, "--locked"], cwd=self.root, encoding="utf-8")
+
+        linked = cargo("tree", "--workspace", "--edges=normal,no-proc-macro", "--prefix=none").splitlines()
+        names = {tuple(line.split()[:2]) for line in linked}
+        holders: dict[str, list[str]] = {}
+        for crate in json.loads(cargo("metadata", "--format-version=1", "--filter-platform=host-tuple"))["packages"]:
+            if crate["source"] and (crate["name"], f"v{crate['version']}") in names:
+                files = sorted(Path(crate["manifest_path"]).parent.glob("[Ll][Ii][Cc][Ee][Nn]*"))
+                texts = [file.read_text(encoding="utf-8") for file in files if file.is_file()]
+                for text in texts or [f"{crate['license']}; by {', '.join(crate['authors'])}"]:
+                    holders.setdefault(text.strip(), []).append(f"{crate['name']} {crate['version']}")
+        return "\n\n".join(f"==== {', '.join(crates)}\n\n{text}" for text, crates in holders.items())

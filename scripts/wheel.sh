@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Builds the manylinux wheel into dist/, and prints its path. It serves glibc 2.17 and Python 3.10, and later ones.
+# It needs Rust and Python, and installs its other tools under target/.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+work=$PWD/target/wheel arch=$(uname -m)
+[ -x "$work/bin/pip" ] || python3 -m venv "$work"
+"$work/bin/pip" install --quiet auditwheel patchelf cargo-zigbuild==0.24.1 ziglang==0.17.1 >&2
+export PATH=$work/bin:$PATH
+
+# Zig can link against an older glibc than this machine has.
+cat >"$work/bin/linker" <<LINKER
+#!/bin/sh
+exec cargo-zigbuild zig cc -- -target $arch-linux-gnu.2.17 "\$@"
+LINKER
+chmod +x "$work/bin/linker"
+rm -rf "$work/plain" "$work/checked"
+env "CARGO_TARGET_${arch^^}_UNKNOWN_LINUX_GNU_LINKER=$work/bin/linker" CARGO_TARGET_DIR="$work/cargo" \
+    KVFERRY_BUILD_PROFILE=release pip wheel --quiet --no-deps --wheel-dir "$work/plain" . >&2
+
+# This refuses a wheel that needs anything newer, and tags one that does not.
+auditwheel repair --plat "manylinux_2_17_$arch" --only-plat --wheel-dir "$work/checked" "$work"/plain/*.whl >&2
+wheel=dist/$(basename "$work"/checked/*.whl)
+install -D -m 644 "$work"/checked/*.whl "$wheel"
+echo "$PWD/$wheel"

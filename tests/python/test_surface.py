@@ -1,0 +1,101 @@
+"""The public surface, as one fact a line. A release keeps every line of the releases before it."""
+
+import dataclasses
+import inspect
+import json
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import kvferry
+from ranks import blank, joined, layout_of, numbered, transfer
+
+PINNED = Path(__file__).parents[1] / "released/surface.txt"
+COMMAND = Path(sysconfig.get_path("scripts"), "kvferry")
+
+
+def output(*command):
+    return subprocess.run(command, capture_output=True, text=True).stdout
+
+
+def header():
+    text = re.sub(r"/\*.*?\*/|//[^\n]*", "", kvferry.c_paths().header.read_text(), flags=re.DOTALL)
+    yield from (f"{name} = {value}" for name, value in re.findall(r"(KVFERRY_(?!ABI)\w+) (?:= )?(\d+)", text))
+    text = " ".join(re.sub(r'#.*|extern "C" \{', "", text).split())
+    for name, body in re.findall(r"struct (\w+) \{(.*?); \}", text):
+        fields = [field.strip() for field in body.split(";")]
+        yield from (f"{name} field {index}: {field}" for index, field in enumerate(fields))
+        if fields[0] != "size_t size":
+            yield f"{name} has {len(fields)} fields"
+    yield from (line.strip() for line in re.sub(r"\{.*?\}", "", text).split(";") if "kvferry_" in line)
+
+
+def symbols():
+    return output("nm", "-D", "--defined-only", "--format=just-symbols", kvferry.c_paths().library).split()
+
+
+def signature(name, function):
+    parameters = list(inspect.signature(function).parameters.values())
+    yield f"{name} needs ({', '.join(one.name for one in parameters if one.default is one.empty)})"
+    for index, one in enumerate(parameters):
+        if one.kind is not one.KEYWORD_ONLY:
+            yield f"{name} argument {index}: {one.name}"
+        if one.default is not one.empty:
+            yield f"{name} default: {one.name}={one.default!r}"
+
+
+def python():
+    for name in kvferry.__all__:
+        item = getattr(kvferry, name)
+        yield from signature(name, item)
+        if dataclasses.is_dataclass(item) or not inspect.isclass(item):
+            continue
+        for member, value in vars(item).items():
+            if member in ("__enter__", "__exit__") or not member.startswith("_"):
+                is_method = inspect.isfunction(value) or isinstance(value, classmethod)
+                yield from signature(f"{name}.{member}", getattr(item, member)) if is_method else [f"{name}.{member}"]
+
+
+def flags():
+    programs = {name: [COMMAND, name] for name in re.findall(r"^  ([a-z]+)  ", output(COMMAND, "-h"), re.MULTILINE)}
+    for name, program in (programs | {"proxy": [sys.executable, "-m", "kvferry.proxy"]}).items():
+        found = re.findall(r"(?:^ {2,6}|alias(?:es)?: )(--[a-z-]+)", output(*program, "--help"), re.MULTILINE)
+        yield from (f"{name} {flag}" for flag in found if flag != "--help")
+
+
+def keys(path, value):
+    if isinstance(value, list):
+        for item in value:
+            yield from keys(f"{path}[]", item)
+    for key, item in value.items() if isinstance(value, dict) else ():
+        yield f"{path}.{key}"
+        yield from keys(f"{path}.{key}", item)
+
+
+def documents():
+    with joined(numbered(), path="packed") as sender, joined(blank(), path="packed") as receiver:
+        yield from keys("report", transfer(sender, receiver).report)
+        yield from keys("stats", receiver.stats())
+    yield from keys("plan()", kvferry.plan([layout_of(blank())], [layout_of(blank())]))
+    for line in (
+        "plan --model deepseek-v3 --decode tp=2,dcp=2 --host p5",
+        "bench --model llama-3.1-8b --tokens 1 --requests 1 --path packed",
+    ):
+        yield from keys(line.split()[0], json.loads(output(COMMAND, *line.split(), "--json")))
+    # What lies below these depends on the host.
+    yield from (f"doctor.{key}" for key in json.loads(output(COMMAND, "doctor", "--json")))
+
+
+def test_the_surface_keeps_all_that_is_pinned_and_all_of_it_is_pinned():
+    parts = {"c": header, "symbol": symbols, "python": python, "flag": flags, "json": documents}
+    surface = dict.fromkeys(f"{kind}: {fact}" for kind, facts in parts.items() for fact in facts())
+    pinned = PINNED.read_text().splitlines()
+    assert [fact for fact in pinned if fact not in surface] == [], "released programs depend on these"
+    new = [fact for fact in surface if fact not in pinned]
+    if os.environ.get("KVFERRY_PIN"):
+        PINNED.write_text("".join(f"{fact}\n" for fact in pinned + new))
+    else:
+        assert new == [], "if users need these for good, pin them with KVFERRY_PIN=1"
