@@ -4,10 +4,8 @@ mod actions;
 mod inbox;
 mod links;
 mod requests;
-mod wire;
 
 pub(super) use inbox::{Command, Fence, Inbox, Input};
-pub(super) use wire::Wire;
 
 use super::LinkStats;
 use super::card::Deployment;

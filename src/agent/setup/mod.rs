@@ -8,12 +8,13 @@ mod sockets;
 #[cfg(test)]
 mod tests;
 pub(super) mod ways;
+mod wire;
 
 pub(super) use dial::Connected;
+pub(super) use wire::Wire;
 
 use super::Config;
 use super::card::{Incarnation, Membership};
-use super::driver::Wire;
 use crate::error::ensure;
 use crate::memory::Space;
 use crate::plan::{Mode, Path};

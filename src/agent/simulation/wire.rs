@@ -2,7 +2,7 @@
 
 use super::scenario::{Fault, Scenario, ms, one_in, up_to};
 use super::world::NOW;
-use crate::agent::driver;
+use crate::agent::setup;
 use crate::error::error;
 use crate::protocol::{Message, ToSender};
 use crate::{Error, Result};
@@ -107,7 +107,7 @@ fn garble(frame: &mut Vec<u8>) {
     }
 }
 
-impl driver::Wire for Wire {
+impl setup::Wire for Wire {
     fn watch(&mut self, _: &Registry, token: Token) -> Result<()> {
         self.inward.with(|pipe| pipe.token = Some(token));
         Ok(())
