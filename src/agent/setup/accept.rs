@@ -2,13 +2,13 @@
 
 use super::cards::{Cards, Wanted};
 use super::sockets::Listed;
-use super::{Established, Greeting, Hello, PlanSlot, Setup, Welcome, converse, ways};
+use super::{Established, Greeting, Hello, Peer, PlanSlot, Setup, Welcome, converse, ways};
 use crate::Result;
 use crate::agent::card::{Deployment, Membership};
 use crate::error::ensure;
 use crate::memory::Space;
 use crate::plan::{Plan, Side};
-use crate::protocol::{DeploymentId, End, Pairing, Way};
+use crate::protocol::{DeploymentId, Pairing, Way};
 use crate::transport::control::{self, Caller, Control};
 use crate::transport::{self, Conduit, Settings};
 use std::sync::Arc;
@@ -34,7 +34,7 @@ impl Setup {
             let Greeting::Link(hello) = greeting else { return control.say(&own.deployment.cards).map(|()| None) };
             let slot = self.plan_slot(hello.deployment);
             let (pairing, conduit) = self.welcome(control, &own, &hello, &slot)?;
-            Ok(Some((Arc::new(pairing), conduit, hello.timeout, Some(slot))))
+            Ok(Some((pairing, conduit, hello.timeout, Some(slot))))
         })?;
         let control = Box::new(control);
         Ok(linked.map(|(pairing, conduit, patience, _plan)| Established { control, pairing, conduit, patience, _plan }))
@@ -54,7 +54,7 @@ impl Setup {
         own: &Membership,
         hello: &Hello,
         slot: &PlanSlot,
-    ) -> Result<(Pairing, Option<Conduit>)> {
+    ) -> Result<(Arc<Pairing>, Option<Conduit>)> {
         let Hello { deployment, rank, mode, path, streams, .. } = *hello;
         ensure!(
             hello.expected == (own.deployment.id, own.deployment.cards[own.rank].incarnation),
@@ -75,9 +75,8 @@ impl Setup {
         let (parts, conduit) = ways::build(&route, &opened, &self.local, [&ours, &theirs], &ways, &[])?;
         conduit.iter().try_for_each(|conduit| conduit.share(control))?;
         control.say(&())?;
-        let (address, transport, mode) = (planned.addresses[rank].clone(), opened.transport, opened.settings.mode);
-        let end = End::Prefill { ack_set: planned.plan.ack_set(own.rank) };
-        Ok((Pairing { deployment, rank, address, end, parts, chunk_bytes, transport, mode, why }, conduit))
+        let peer = Peer { deployment, rank, address: planned.addresses[rank].clone() };
+        Ok((peer.pairing(own.rank, &planned.plan, &opened, parts, why), conduit))
     }
 }
 

@@ -1,18 +1,17 @@
 //! The decode rank's side of bringing links up.
 
 use super::cards::{Cards, Wanted};
-use super::{Established, Greeting, Hello, Setup, Welcome, converse, ways};
+use super::{Established, Greeting, Hello, Peer, Setup, Welcome, converse, ways};
 use crate::agent::card::{Deployment, Membership, Source};
 use crate::error::{ensure, error};
 use crate::memory::Space;
 use crate::plan::{Plan, Rest, Side};
-use crate::protocol::{End, Message, Pairing};
+use crate::protocol::Message;
 use crate::transport::control::{self, Control, broken};
 use crate::transport::{self, Address, Settings};
 use crate::{Code, Error, Result};
 use crossbeam_channel::RecvTimeoutError;
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
@@ -104,18 +103,8 @@ impl Setup {
             control.say(&(ways, ours, &why))?;
             conduit.iter().try_for_each(|conduit| conduit.share(control))?;
             control.hear::<()>()?;
-            let pairing = Pairing {
-                deployment: prefill.id,
-                rank,
-                address: prefill.cards[rank].address.clone(),
-                end: End::Decode { acknowledges: plan.senders(own.rank).any(|sender| sender == rank) },
-                parts,
-                chunk_bytes,
-                transport: opened.transport,
-                mode: opened.settings.mode,
-                why,
-            };
-            Ok((Arc::new(pairing), conduit, patience))
+            let peer = Peer { deployment: prefill.id, rank, address: prefill.cards[rank].address.clone() };
+            Ok((peer.pairing(own.rank, plan, &opened, parts, why), conduit, patience))
         })?;
         Ok(Established { control: Box::new(control), pairing, conduit, patience, _plan: None })
     }

@@ -17,10 +17,10 @@ use super::Config;
 use super::card::{Incarnation, Membership};
 use crate::error::ensure;
 use crate::memory::Space;
-use crate::plan::{Mode, Path};
-use crate::protocol::{DeploymentId, LANES, Pairing};
+use crate::plan::{Mode, Path, Plan, Side};
+use crate::protocol::{DeploymentId, End, LANES, Pairing, Part};
 use crate::transport::control::{Control, Secrets};
-use crate::transport::{Conduit, Host, Local};
+use crate::transport::{Conduit, Host, Local, Opened, Settings};
 use crate::{Error, Result};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
@@ -59,6 +59,25 @@ struct Welcome {
     timeout: Duration,
     /// Where each of the sender's tensors lies.
     spaces: Vec<Space>,
+}
+
+/// The other end of a link.
+pub(super) struct Peer {
+    pub deployment: DeploymentId,
+    pub rank: usize,
+    pub address: String,
+}
+
+impl Peer {
+    /// What rank `own` of this side has agreed on with it.
+    pub fn pairing(self, own: usize, plan: &Plan, opened: &Opened, parts: Vec<Part>, why: String) -> Arc<Pairing> {
+        let (Self { deployment, rank, address }, Settings { side, mode, chunk_bytes, .. }) = (self, opened.settings);
+        let end = match side {
+            Side::Sender => End::Prefill { ack_set: plan.ack_set(own) },
+            Side::Receiver => End::Decode { acknowledges: plan.senders(own).any(|sender| sender == rank) },
+        };
+        Arc::new(Pairing { deployment, rank, address, end, parts, chunk_bytes, transport: opened.transport, mode, why })
+    }
 }
 
 /// A link that is ready for the progress thread.

@@ -5,12 +5,11 @@ use super::wire::Wire;
 use super::world::{NOW, World};
 use crate::agent::card::{Deployment, Source};
 use crate::agent::driver::{Errand, Input};
-use crate::agent::setup::{Connected, Established, ways};
+use crate::agent::setup::{Connected, Established, Peer, ways};
 use crate::copy::Done;
 use crate::error::ensure;
 use crate::memory::{Pool, Space};
-use crate::plan::{Plan, Route, Side};
-use crate::protocol::{End, Pairing};
+use crate::plan::{Plan, Side};
 use crate::transport::rdma::simulation::Host;
 use crate::transport::{Channel, Opened, Parcel, Settings};
 use crate::{Mode, Path, Result, Transport};
@@ -50,12 +49,15 @@ impl World {
         for (number, card) in prefill.cards.iter().enumerate() {
             let sender = self.call(&card.address)?;
             ensure!(self.ranks[sender].agent.card == *card, Unreachable, "another agent answers there");
-            let acknowledges = plan.senders(own.rank).any(|sender| sender == number);
-            let ends = [
-                (End::Prefill { ack_set: plan.ack_set(number) }, own.deployment.id),
-                (End::Decode { acknowledges }, prefill.id),
+            let peers = [
+                Peer {
+                    deployment: own.deployment.id,
+                    rank: own.rank,
+                    address: self.ranks[decode].agent.address().into(),
+                },
+                Peer { deployment: prefill.id, rank: number, address: card.address.clone() },
             ];
-            let [theirs, ours] = self.link([sender, decode], &plan.route(number, own.rank).unwrap(), ends);
+            let [theirs, ours] = self.link([sender, decode], &plan, peers);
             self.after(up_to(ms(2)), Some(sender), "accepted", move |world| {
                 world.ranks[sender].agent.inbox.send(Input::Accepted(Ok(Some(Box::new(theirs)))));
             });
@@ -65,7 +67,9 @@ impl World {
     }
 
     /// Everything is the sender's, then the receiver's.
-    fn link(&mut self, ranks: [usize; 2], route: &Route, ends: [(End, [u8; 32]); 2]) -> [Established; 2] {
+    fn link(&mut self, ranks: [usize; 2], plan: &Plan, peers: [Peer; 2]) -> [Established; 2] {
+        let numbers = ranks.map(|rank| self.ranks[rank].number);
+        let route = &plan.route(numbers[0], numbers[1]).unwrap();
         let (mode, path, chunk_bytes) = (self.scenario.mode, self.scenario.path, self.scenario.chunk_bytes);
         let settings = [Side::Sender, Side::Receiver].map(|side| Settings {
             side,
@@ -102,19 +106,11 @@ impl World {
         }
         let wires = Wire::pair([&sender.mail, &receiver.mail], &self.scenario);
         self.connections.push((ranks, [wires[0].inward.clone(), wires[1].inward.clone()]));
-        let mut sides = wires.into_iter().zip(built).zip(ends).zip([receiver, sender]);
-        [0, 1].map(|_| {
-            let (((wire, (parts, conduit)), (end, deployment)), peer) = sides.next().unwrap();
-            let (rank, address, transport) = (peer.number, peer.agent.address().into(), opened[0].transport);
-            let pairing =
-                Pairing { deployment, rank, address, end, parts, chunk_bytes, transport, mode, why: String::new() };
-            Established {
-                control: Box::new(wire),
-                pairing: pairing.into(),
-                conduit,
-                patience: PEER_TIMEOUT,
-                _plan: None,
-            }
+        let mut sides = wires.into_iter().zip(built).zip(peers);
+        [0, 1].map(|end| {
+            let ((wire, (parts, conduit)), peer) = sides.next().unwrap();
+            let pairing = peer.pairing(numbers[end], plan, &opened[end], parts, String::new());
+            Established { control: Box::new(wire), pairing, conduit, patience: PEER_TIMEOUT, _plan: None }
         })
     }
 }
