@@ -29,7 +29,7 @@ impl Setup {
         let linked = converse(&mut control, |control| {
             // A handshake can be replayed. The first message after it cannot.
             let greeting = control.hear()?;
-            listed.is_member();
+            listed.mark_as_member();
             let own = self.joined.wait(self.config.peer_timeout / 2)?;
             let Greeting::Link(hello) = greeting else { return control.say(&own.deployment.cards).map(|()| None) };
             let slot = self.plan_slot(hello.deployment);

@@ -67,7 +67,7 @@ impl Sockets {
 }
 
 impl Listed {
-    pub fn is_member(&self) {
+    pub fn mark_as_member(&self) {
         self.state.lock().strangers.remove(&self.number);
     }
 }
