@@ -141,10 +141,12 @@ impl Conduit {
         let Some(own) = self.staging.own.as_ref().filter(|_| !self.channel.carries(space, packed)) else {
             return Ok((Parcel { extent: extent.clone(), packed }, None));
         };
-        let view = Arc::new(View::contiguous(lane as u64 * self.settings.chunk_bytes, extent.len()));
-        let slot = |pool: &Arc<Pool>| Extent::new(pool.clone(), view.clone(), 0..extent.len(), Gate::default());
-        let for_engine = self.staging.pinned.as_ref().filter(|_| own.regions()[0].space != space).unwrap_or(own);
-        Ok((Parcel { extent: slot(own)?, packed: false }, Some(slot(for_engine)?)))
+        let slot = self.settings.slot(own, lane, extent.len())?;
+        let for_engine = match &self.staging.pinned {
+            Some(pinned) if own.regions()[0].space != space => self.settings.slot(pinned, lane, extent.len())?,
+            _ => slot.clone(),
+        };
+        Ok((Parcel { extent: slot, packed: false }, Some(for_engine)))
     }
 }
 

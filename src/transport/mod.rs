@@ -17,8 +17,8 @@ pub(crate) use tcp::Switchboard;
 use crate::Result;
 use crate::copy::{Copier, Done};
 use crate::error::error;
-use crate::memory::{Buffer, Extent, Pool, Space};
-use crate::plan::{Mode, Path, Side};
+use crate::memory::{Buffer, Extent, Gate, Pool, Space};
+use crate::plan::{Mode, Path, Side, View};
 use crate::protocol::LANES;
 use std::sync::Arc;
 use std::time::Duration;
@@ -49,6 +49,12 @@ pub(crate) struct Settings {
 impl Settings {
     fn staging_bytes(&self) -> u64 {
         self.chunk_bytes * LANES as u64
+    }
+
+    /// The first `len` bytes of a lane's slot, in either end's staging.
+    fn slot(&self, staging: &Arc<Pool>, lane: usize, len: u64) -> Result<Extent> {
+        let view = Arc::new(View::contiguous(lane as u64 * self.chunk_bytes, len));
+        Extent::new(staging.clone(), view, 0..len, Gate::default())
     }
 }
 

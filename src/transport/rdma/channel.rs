@@ -9,7 +9,7 @@ use crate::Result;
 use crate::copy::{Device, Done};
 use crate::error::{ensure, error};
 use crate::memory::{Extent, Gate, Pool, Region, Space};
-use crate::plan::{Mode, Path, Side, View};
+use crate::plan::{Mode, Path, Side};
 use crate::protocol::LANES;
 use crate::transport::control::Control;
 use crate::transport::{Channel, Local, Parcel, Settings, Tell};
@@ -120,9 +120,8 @@ impl Rdma {
 
     /// Moves between `own` and the lane's slot in the peer's staging.
     fn on_lane(&self, lane: usize, own: Extent, done: Done) {
-        let view = Arc::new(View::contiguous(lane as u64 * self.settings.chunk_bytes, own.len()));
-        let staging = self.their_staging.get().cloned().ok_or_else(|| error!(Protocol, "the peer has no staging"));
-        match staging.and_then(|staging| Extent::new(staging, view, 0..own.len(), Gate::default())) {
+        let staging = self.their_staging.get().ok_or_else(|| error!(Protocol, "the peer has no staging"));
+        match staging.and_then(|staging| self.settings.slot(staging, lane, own.len())) {
             Ok(slot) => self.push(Job::new(own, slot, (self.role.verb == Verb::Write).then_some(lane), done)),
             Err(error) => done(Err(error)),
         }
