@@ -62,8 +62,8 @@ pub(crate) trait Device: Send + Sync {
     /// Returns at once, and calls `done` when `work` has finished. The caller may then destroy or reuse its handle.
     fn after(&self, work: After, done: Done) -> Result<()>;
 
-    /// Lets kernels reach the host memory of a staging pool.
-    fn pin(&self, staging: &Arc<Pool>) -> Result<DeviceMapping>;
+    /// The host memory of a staging pool, as kernels reach it.
+    fn pin(&self, staging: &Arc<Pool>) -> Result<Arc<Pool>>;
 
     /// A handle with which a peer on this host, or in this process, may be able to read the buffer at `address`.
     fn export(&self, address: u64) -> Vec<u8>;
@@ -79,8 +79,8 @@ pub(crate) trait Device: Send + Sync {
     /// For a thread of our own, whose libraries call the driver.
     fn make_current(&self) -> Result<()>;
 
-    /// Memory of the kind that an adapter can register.
-    fn alloc(&self, len: u64) -> Result<DeviceMapping>;
+    /// A pool of one region, of the kind that an adapter can register.
+    fn alloc(&self, len: u64) -> Result<Arc<Pool>>;
 
     /// Readies memory for an adapter, and exports the pages that hold it if the driver can.
     fn share_with_adapters(&self, range: Range<u64>) -> Option<DmaBuf>;

@@ -5,7 +5,7 @@ use super::{Channel, Local, Parcel, Settings};
 use crate::Result;
 use crate::copy::{Copier, Done};
 use crate::error::error;
-use crate::memory::{Extent, Gate, Pool, Region, Space};
+use crate::memory::{Extent, Gate, Pool, Space};
 use crate::plan::{Mode, View};
 use crate::protocol::LANES;
 use parking_lot::Mutex;
@@ -48,7 +48,8 @@ impl Conduit {
             {
                 let own = staging.own.take().map_or_else(|| channel.staging(), Ok)?;
                 if own.regions()[0].space != space && staging.pinned.is_none() {
-                    staging.pinned = Some(pin(&own, &local.copier)?);
+                    let device = local.copier.device.as_ref().ok_or_else(|| error!(Device, "this agent has no GPU"))?;
+                    staging.pinned = Some(device.pin(&own)?);
                 }
                 staging.own = Some(own);
             }
@@ -148,12 +149,4 @@ impl Conduit {
         };
         Ok((Parcel { extent: slot, packed: false }, Some(for_engine)))
     }
-}
-
-fn pin(staging: &Arc<Pool>, copier: &Copier) -> Result<Arc<Pool>> {
-    let device = copier.device.as_ref().ok_or_else(|| error!(Device, "this agent has no GPU"))?;
-    let pinned = device.pin(staging)?;
-    let region = Region { address: pinned.address, len: staging.regions()[0].len, space: Space::Gpu };
-    // SAFETY: the pool keeps the mapping.
-    Ok(unsafe { Pool::new(vec![region], Gate::default(), vec![pinned.keep]) })
 }

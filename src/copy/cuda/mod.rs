@@ -13,7 +13,7 @@ use super::device::{After, DeviceMapping, Work};
 use super::{Device, DmaBuf, Done};
 use crate::Result;
 use crate::error::{ensure, error};
-use crate::memory::{Extent, Pool, Region};
+use crate::memory::{Extent, Gate, Pool, Region, Space};
 use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute, CUresult};
 use driver::{Context, Owned, cu, cu_get};
 use engine::{Engine, SLOTS, Task};
@@ -122,18 +122,20 @@ impl Device for Cuda {
         Ok(())
     }
 
-    fn pin(&self, staging: &Arc<Pool>) -> Result<DeviceMapping> {
+    fn pin(&self, staging: &Arc<Pool>) -> Result<Arc<Pool>> {
         let Region { address, len, .. } = staging.regions()[0];
         let start = with_exposed_provenance_mut(address as usize);
         let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-        // SAFETY: registering and unregistering are a pair, and the pool is kept, and dropped, after the registration.
+        // SAFETY: registering and unregistering are a pair. The result keeps both the registration and the staging,
+        // and drops them in that order.
         unsafe {
             let register = || cu!(cuMemHostRegister_v2(start, len as usize, flags)).map(|()| start);
             let pinned = self.context.own(register, sys::cuMemHostUnregister);
             let pinned =
                 pinned.map_err(|error| error.within(format_args!("cannot pin {len} bytes of `staging_bytes`")))?;
             let address = self.context.with(|| cu_get!(cuMemHostGetDevicePointer_v2(start, 0)))?;
-            Ok(DeviceMapping { address, keep: Arc::new((pinned, staging.clone())) })
+            let region = Region { address, len, space: Space::Gpu };
+            Ok(Pool::new(vec![region], Gate::default(), vec![Arc::new((pinned, staging.clone()))]))
         }
     }
 
@@ -158,10 +160,12 @@ impl Device for Cuda {
         unsafe { cu!(cuCtxSetCurrent(self.context.raw)) }
     }
 
-    fn alloc(&self, len: u64) -> Result<DeviceMapping> {
+    fn alloc(&self, len: u64) -> Result<Arc<Pool>> {
         // SAFETY: the two calls are a pair.
         let memory = unsafe { self.context.own(|| cu_get!(cuMemAlloc_v2(len as usize)), sys::cuMemFree_v2)? };
-        Ok(DeviceMapping { address: memory.raw, keep: Arc::new(memory) })
+        let region = Region { address: memory.raw, len, space: Space::Gpu };
+        // SAFETY: the pool keeps the allocation.
+        Ok(unsafe { Pool::new(vec![region], Gate::default(), vec![Arc::new(memory)]) })
     }
 
     fn share_with_adapters(&self, range: Range<u64>) -> Option<DmaBuf> {

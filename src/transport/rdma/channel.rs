@@ -4,7 +4,7 @@ use super::Fabric;
 use super::link::{Job, Keys, Role, Trust};
 use super::meeting::{Handle, Meeting, Peer};
 use super::nic::Verb;
-use super::start::{Face, gpu_staging, host_staging};
+use super::start::{Face, host_staging};
 use crate::Result;
 use crate::copy::{Device, Done};
 use crate::error::{ensure, error};
@@ -156,7 +156,7 @@ impl Channel for Rdma {
     fn staging(&self) -> Result<Arc<Pool>> {
         let bytes = self.settings.staging_bytes();
         let staging = match self.device.as_ref().filter(|_| stages_on_gpu(&self.link.fabric.face, self.role).is_ok()) {
-            Some(device) => gpu_staging(&**device, bytes)
+            Some(device) => device.alloc(bytes)
                 .map_err(|cause| error!(Device, "cannot allocate {bytes} bytes of staging on the GPU: {cause}; leave it more free memory, or lower `staging_bytes`"))?,
             None => host_staging(bytes)?,
         };

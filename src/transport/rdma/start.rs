@@ -7,7 +7,7 @@ use super::{Options, efa, roce};
 use crate::Result;
 use crate::copy::Device;
 use crate::error::{ensure, error};
-use crate::memory::{Gate, Pool, Region, Segment, Space};
+use crate::memory::{Pool, Segment, Space};
 use crate::plan::{Path, Transport};
 use crate::topology::Topology;
 use serde::{Deserialize, Serialize};
@@ -72,13 +72,6 @@ pub(super) fn host_staging(bytes: u64) -> Result<Arc<Pool>> {
     // SAFETY: the mapping is ours, and the advice changes no content.
     let _ = unsafe { rustix::mm::madvise(start, bytes as usize, rustix::mm::Advice::LinuxPopulateWrite) };
     Ok(staging)
-}
-
-pub(super) fn gpu_staging(device: &dyn Device, bytes: u64) -> Result<Arc<Pool>> {
-    let memory = device.alloc(bytes)?;
-    let region = Region { address: memory.address, len: bytes, space: Space::Gpu };
-    // SAFETY: the pool keeps the allocation.
-    Ok(unsafe { Pool::new(vec![region], Gate::default(), vec![memory.keep]) })
 }
 
 /// Returns the rails, what peers are told of them, and what the operator is.
@@ -222,7 +215,7 @@ pub(super) fn register(
 /// Has each adapter read GPU memory from itself, since UCX accepts a registration that the adapter cannot use.
 fn try_gpu(rails: &mut [Rail], device: Option<&dyn Device>) -> Result<()> {
     let device = device.ok_or_else(|| error!(Unavailable, "the agent has no GPU"))?;
-    let memory = gpu_staging(device, 2 << 20)?;
+    let memory = device.alloc(2 << 20)?;
     device.show_adapters_writes()?;
     for rail in rails {
         ensure!(rail.nic.abilities().on_device[Verb::Read as usize], Unavailable, "the adapters' reads are emulated");
