@@ -1,10 +1,11 @@
 //! A link over the fabric, as the agent sees it.
 
 use super::Fabric;
+use super::face::Face;
 use super::link::{Job, Keys, Role, Trust};
 use super::meeting::{Handle, Meeting, Peer};
 use super::nic::Verb;
-use super::start::{Face, host_staging};
+use super::registration::host_staging;
 use crate::Result;
 use crate::copy::{Device, Done};
 use crate::error::{ensure, error};

@@ -2,10 +2,10 @@
 
 use super::Fabric;
 use super::engine::Resources;
+use super::face::Face;
 use super::link::{Link, Role, unanswered};
 use super::nic::{Placement, Verb};
 use super::pairing::{Ends, Rails};
-use super::start::Face;
 use crate::error::{ensure, error};
 use crate::transport::control::{Control, broken};
 use crate::{Error, Result};

@@ -14,6 +14,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+/// Many packets, so that a path whose MTU is too small fails too.
+pub(super) const PROBE_BYTES: u64 = 256 << 10;
 /// How many revoked keys are remembered, so that none comes back for the same addresses.
 const RETIRED_KEYS: usize = 4096;
 /// Five times as long as IP lets a packet live.

@@ -3,7 +3,7 @@
 use super::nic::{Key, Memory, Nic, Region};
 use crate::copy::Device;
 use crate::error::error;
-use crate::memory::{Pool, Space};
+use crate::memory::{Pool, Segment, Space};
 use crate::{Code, Error, Result};
 use rustix::process::{Resource, getrlimit};
 use std::ffi::c_void;
@@ -53,6 +53,16 @@ impl Drop for Registered {
     fn drop(&mut self) {
         self.revoke();
     }
+}
+
+/// Host memory that is ready to be registered.
+pub(super) fn host_staging(bytes: u64) -> Result<Arc<Pool>> {
+    let staging = Segment::new(bytes as usize)?.into_pool();
+    let start = std::ptr::with_exposed_provenance_mut(staging.regions()[0].address as usize);
+    // Otherwise registering would fault the pages in, on the thread that all links share.
+    // SAFETY: the mapping is ours, and the advice changes no content.
+    let _ = unsafe { rustix::mm::madvise(start, bytes as usize, rustix::mm::Advice::LinuxPopulateWrite) };
+    Ok(staging)
 }
 
 /// A pool's memory of one kind as disjoint ranges, in order. Tensors that merely touch stay apart, since they may lie

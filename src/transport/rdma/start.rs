@@ -1,47 +1,25 @@
 //! Start-up on the fabric's thread: opens the adapters, tries what links will need, and registers the pool.
 
-use super::nic::{Abilities, Adapters, Key, Placement, Span, Verb};
-use super::rail::{Flight, Purpose, Rail};
-use super::registration::{self, Pages};
+use super::face::Face;
+use super::nic::{Adapters, Span, Verb};
+use super::rail::{Flight, PROBE_BYTES, Purpose, Rail};
+use super::registration::{self, Pages, host_staging};
 use super::{Options, efa, roce};
 use crate::Result;
 use crate::copy::Device;
 use crate::error::{ensure, error};
-use crate::memory::{Pool, Segment, Space};
+use crate::memory::{Pool, Space};
 use crate::plan::{Path, Transport};
 use crate::topology::Topology;
-use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// Many packets, so that a path whose MTU is too small fails too.
-pub(super) const PROBE_BYTES: u64 = 256 << 10;
 /// Half of what an EFA adapter maps for all its users together.
 const MOST_PAGES: u64 = 12 << 20;
 const ROOM_FOR_LINKS: usize = 8;
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// What a peer is told of a fabric. It holds no key to the pool.
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Face {
-    pub provider: String,
-    pub rails: Vec<RailFace>,
-    pub abilities: Abilities,
-    /// Whether the adapters reach the GPU's memory.
-    pub gpu_direct: Result<()>,
-    /// Whether the pool's host memory is registered, and its GPU memory.
-    registered: [Result<()>; 2],
-    pub tensors: Vec<(Range<u64>, Space)>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct RailFace {
-    pub placement: Placement,
-    pub address: Vec<u8>,
-    pub scratch: Key,
-}
 
 /// What the operator is told.
 #[derive(Default)]
@@ -50,28 +28,6 @@ pub(crate) struct Account {
     pub line: String,
     #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the doctor lists them"))]
     pub warnings: Vec<String>,
-}
-
-impl Face {
-    /// A sentence for each verb that the adapters lack.
-    pub fn emulated(&self) -> impl Iterator<Item = String> {
-        let verbs = ["reads", "writes"].into_iter().zip(self.abilities.on_device);
-        let lacking = verbs.filter(|(_, on_device)| !on_device && self.provider != "tcp");
-        lacking.map(|(what, _)| format!("libfabric emulates {what}, with the peer's processor"))
-    }
-
-    pub fn registered(&self, space: Space) -> &Result<()> {
-        &self.registered[usize::from(space == Space::Gpu)]
-    }
-}
-
-pub(super) fn host_staging(bytes: u64) -> Result<Arc<Pool>> {
-    let staging = Segment::new(bytes as usize)?.into_pool();
-    let start = std::ptr::with_exposed_provenance_mut(staging.regions()[0].address as usize);
-    // Otherwise registering would fault the pages in, on the thread that all links share.
-    // SAFETY: the mapping is ours, and the advice changes no content.
-    let _ = unsafe { rustix::mm::madvise(start, bytes as usize, rustix::mm::Advice::LinuxPopulateWrite) };
-    Ok(staging)
 }
 
 /// Returns the rails, what peers are told of them, and what the operator is.
@@ -92,7 +48,7 @@ pub(super) fn open(
     let gpu_direct = gpu_direct.and_then(|()| try_gpu(&mut rails, device));
     let (registered, notes) = register_pool(options, &mut rails, pool, device, &gpu_direct, &mut warnings)?;
 
-    let face = face(provider, &rails, gpu_direct, registered, pool);
+    let face = Face::new(provider, &rails, gpu_direct, registered, pool);
     let emulated: Vec<_> = face.emulated().collect();
     warnings.iter().chain(&emulated).for_each(|warning| tracing::warn!("{warning:?}"));
     let adapters: Vec<_> = rails.iter().map(|rail| rail.placement.to_string()).collect();
@@ -147,33 +103,6 @@ fn register_pool(
     drop(room);
     rails.iter_mut().for_each(|rail| rail.pool.sort_by_key(|window| window.key.range.start));
     Ok((registered, notes))
-}
-
-pub(super) fn face(
-    provider: &str,
-    rails: &[Rail],
-    gpu_direct: Result<()>,
-    registered: [Result<()>; 2],
-    pool: &Pool,
-) -> Face {
-    let on_device = [0, 1].map(|verb| rails.iter().all(|rail| rail.nic.abilities().on_device[verb]));
-    let rail_face = |rail: &Rail| RailFace {
-        placement: rail.placement.clone(),
-        address: rail.nic.address().into(),
-        scratch: rail.scratch.key.clone(),
-    };
-    Face {
-        provider: provider.into(),
-        rails: rails.iter().map(rail_face).collect(),
-        abilities: Abilities { on_device, ..rails[0].nic.abilities() },
-        gpu_direct,
-        registered,
-        tensors: pool
-            .regions()
-            .iter()
-            .map(|region| (region.address..region.address + region.len, region.space))
-            .collect(),
-    }
 }
 
 /// Trying would pin the whole pool first, which takes minutes, and could leave other ranks no pages.

@@ -10,9 +10,9 @@ pub(super) use job::Job;
 pub(super) use pair::{Keys, unanswered};
 
 use super::engine::Resources;
+use super::face::RailFace;
 use super::nic::Verb;
 use super::pairing::Ends;
-use super::start::RailFace;
 use crate::copy::Done;
 use crate::error::error;
 use crate::memory::{Pool, Space};

@@ -2,9 +2,8 @@
 
 use crate::error::error;
 use crate::transport::rdma::nic::{Key, Peer, Span, Verb};
-use crate::transport::rdma::rail::{Flight, Purpose, Rail};
+use crate::transport::rdma::rail::{Flight, PROBE_BYTES, Purpose, Rail};
 use crate::transport::rdma::registration::Registered;
-use crate::transport::rdma::start::PROBE_BYTES;
 use crate::{Error, Result};
 use serde::{Deserialize, Serialize};
 use std::rc::Rc;

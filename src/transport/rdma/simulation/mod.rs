@@ -8,6 +8,7 @@ pub(crate) use network::{GIVE_UP, Keys, Network};
 
 use super::channel::Rdma;
 use super::engine::{Command, Engine};
+use super::face::Face;
 use super::link::Role;
 use super::meeting::Handle;
 use super::nic::{Placement, Verb};
@@ -47,7 +48,7 @@ impl Host {
         };
         let mut rails: Vec<_> = cards.into_iter().map(rail).collect();
         start::register(&mut rails, pool, &registration::ranges(pool, Space::Host), None).unwrap();
-        let face = start::face("simulated", &rails, Err(error!(Unavailable, "no GPU")), [Ok(()), Ok(())], pool);
+        let face = Face::new("simulated", &rails, Err(error!(Unavailable, "no GPU")), [Ok(()), Ok(())], pool);
         let bell = rustix::event::eventfd(0, EventfdFlags::NONBLOCK).unwrap();
         let (shared, (queue, commands)) =
             (Arc::new(Shared { bell, rails: Mutex::default() }), crossbeam_channel::unbounded());

@@ -1,0 +1,68 @@
+//! What two fabrics tell each other of themselves. Any change here needs a new wire version.
+
+use super::nic::{Abilities, Key, Placement};
+use super::rail::Rail;
+use crate::Result;
+use crate::memory::{Pool, Space};
+use serde::{Deserialize, Serialize};
+use std::ops::Range;
+
+/// What a peer is told of a fabric. It holds no key to the pool.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Face {
+    pub provider: String,
+    pub rails: Vec<RailFace>,
+    pub abilities: Abilities,
+    /// Whether the adapters reach the GPU's memory.
+    pub gpu_direct: Result<()>,
+    /// Whether the pool's host memory is registered, and its GPU memory.
+    registered: [Result<()>; 2],
+    pub tensors: Vec<(Range<u64>, Space)>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct RailFace {
+    pub placement: Placement,
+    pub address: Vec<u8>,
+    pub scratch: Key,
+}
+
+impl Face {
+    pub fn new(
+        provider: &str,
+        rails: &[Rail],
+        gpu_direct: Result<()>,
+        registered: [Result<()>; 2],
+        pool: &Pool,
+    ) -> Self {
+        let on_device = [0, 1].map(|verb| rails.iter().all(|rail| rail.nic.abilities().on_device[verb]));
+        let rail_face = |rail: &Rail| RailFace {
+            placement: rail.placement.clone(),
+            address: rail.nic.address().into(),
+            scratch: rail.scratch.key.clone(),
+        };
+        Self {
+            provider: provider.into(),
+            rails: rails.iter().map(rail_face).collect(),
+            abilities: Abilities { on_device, ..rails[0].nic.abilities() },
+            gpu_direct,
+            registered,
+            tensors: pool
+                .regions()
+                .iter()
+                .map(|region| (region.address..region.address + region.len, region.space))
+                .collect(),
+        }
+    }
+
+    /// A sentence for each verb that the adapters lack.
+    pub fn emulated(&self) -> impl Iterator<Item = String> {
+        let verbs = ["reads", "writes"].into_iter().zip(self.abilities.on_device);
+        let lacking = verbs.filter(|(_, on_device)| !on_device && self.provider != "tcp");
+        lacking.map(|(what, _)| format!("libfabric emulates {what}, with the peer's processor"))
+    }
+
+    pub fn registered(&self, space: Space) -> &Result<()> {
+        &self.registered[usize::from(space == Space::Gpu)]
+    }
+}
