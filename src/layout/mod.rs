@@ -3,14 +3,16 @@
 //! A cached value has the coordinates (tensor name, token, kv, head, dim). A [`Layout`] says where each value that a
 //! rank holds lies, relative to its tensor's memory. It holds no address, and is valid at all times.
 
+mod dtype;
 mod group;
 mod json;
 mod table;
 mod tensor;
 
+pub use dtype::Dtype;
 pub use group::{Group, GroupKind, Interleave, Paged, State};
 pub(crate) use table::{Table, Tables};
-pub use tensor::{Axis, Dtype, Kv, Role, Scale, Tensor};
+pub use tensor::{Axis, Kv, Role, Scale, Tensor};
 
 use crate::Result;
 use crate::error::{ensure, error};
