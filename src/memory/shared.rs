@@ -3,10 +3,11 @@
 use super::{Gate, Pool, Region, Space};
 use crate::Result;
 use crate::error::{ensure, error};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 use rustix::fs::{self, MemfdFlags, OFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use std::collections::BTreeMap;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 
@@ -21,7 +22,7 @@ pub fn alloc(bytes: usize) -> Result<SharedMemory> {
     let segment = Arc::new(Segment::new(bytes)?);
     let mut segments = SEGMENTS.lock();
     segments.retain(|_, known| known.strong_count() > 0);
-    segments.insert(segment.mapping.address, Arc::downgrade(&segment));
+    segments.insert(segment.mapping.region().address, Arc::downgrade(&segment));
     Ok(SharedMemory { segment, len: bytes })
 }
 
@@ -35,7 +36,7 @@ pub struct SharedMemory {
 impl SharedMemory {
     /// Its first byte, which starts a page.
     pub fn as_ptr(&self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.segment.mapping.address as usize)
+        self.segment.mapping.0.as_mut_ptr()
     }
 
     /// The bytes that were asked for.
@@ -46,7 +47,8 @@ impl SharedMemory {
 
     pub(super) fn holding(address: u64, len: u64) -> Option<Arc<Segment>> {
         let segment = SEGMENTS.lock().range(..=address).rev().find_map(|(_, segment)| segment.upgrade())?;
-        (address.checked_add(len)? <= segment.mapping.address + segment.mapping.len).then_some(segment)
+        let region = segment.mapping.region();
+        (address.checked_add(len)? <= region.address + region.len).then_some(segment)
     }
 }
 
@@ -74,11 +76,11 @@ impl Segment {
         })
     }
 
-    fn create(bytes: usize, flags: MemfdFlags) -> rustix::io::Result<Self> {
+    fn create(bytes: usize, flags: MemfdFlags) -> io::Result<Self> {
         let file = fs::memfd_create("kvferry", flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         fs::ftruncate(&file, bytes as u64)?;
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
-        Ok(Self { mapping: Mapping::new(file.as_fd(), bytes, ProtFlags::READ | ProtFlags::WRITE)?, file })
+        Ok(Self { mapping: Mapping::new(file.as_fd(), true)?, file })
     }
 
     /// Closes the file, and keeps the mapping.
@@ -91,7 +93,7 @@ impl Segment {
     }
 
     /// A descriptor that cannot be mapped for writing, unless `/proc` is missing.
-    pub fn read_only(&self) -> std::io::Result<OwnedFd> {
+    pub fn read_only(&self) -> io::Result<OwnedFd> {
         let path = format!("/proc/self/fd/{}", self.file.as_raw_fd());
         fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, fs::Mode::empty()).or_else(|_| self.file.try_clone())
     }
@@ -99,45 +101,32 @@ impl Segment {
 
 /// A shared mapping of a whole memory file.
 #[derive(Debug)]
-pub(crate) struct Mapping {
-    address: u64,
-    len: u64,
-}
+pub(crate) struct Mapping(MmapRaw);
 
 impl Mapping {
     /// Maps a peer's file, which must be sealed: shrinking it would kill this process at its next read.
     pub fn of_peer(file: BorrowedFd<'_>, writable: bool) -> Result<Self> {
         let sealed = fs::fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
         ensure!(sealed, Protocol, "the peer shared memory that it could shrink");
-        let protection = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
-        let mapping = fs::fstat(file).and_then(|stat| Self::new(file, stat.st_size as usize, protection));
-        mapping.map_err(|cause| error!(System, "cannot map the peer's memory: {cause}; check `ulimit -v`"))
+        Self::new(file, writable)
+            .map_err(|cause| error!(System, "cannot map the peer's memory: {cause}; check `ulimit -v`"))
     }
 
-    fn new(file: BorrowedFd<'_>, len: usize, protection: ProtFlags) -> rustix::io::Result<Self> {
-        // SAFETY: the kernel picks the address, so no memory of ours is replaced, and the advice changes no content.
-        unsafe {
-            let start = mm::mmap(std::ptr::null_mut(), len, protection, MapFlags::SHARED, file, 0)?;
-            // Refused where transparent huge pages are off, which costs only speed.
-            let _ = mm::madvise(start, len, Advice::LinuxHugepage);
-            Ok(Self { address: start.expose_provenance() as u64, len: len as u64 })
-        }
+    fn new(file: BorrowedFd<'_>, writable: bool) -> io::Result<Self> {
+        let whole = MmapOptions::new();
+        let map = if writable { whole.map_raw(&file) } else { whole.map_raw_read_only(&file) }?;
+        // Refused where transparent huge pages are off, which costs only speed.
+        let _ = map.advise(Advice::HugePage);
+        Ok(Self(map))
     }
 
     pub fn region(&self) -> Region {
-        Region { address: self.address, len: self.len, space: Space::Host }
+        Region { address: self.0.as_mut_ptr().expose_provenance() as u64, len: self.0.len() as u64, space: Space::Host }
     }
 
     /// A pool whose one tensor is the whole mapping.
     pub fn into_pool(self) -> Arc<Pool> {
         // SAFETY: the pool keeps the mapping alive.
         unsafe { Pool::new(vec![self.region()], Gate::default(), vec![Arc::new(self)]) }
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: this is the range that `new` mapped, and whatever uses it holds this value.
-        let _ = unsafe { mm::munmap(std::ptr::with_exposed_provenance_mut(self.address as usize), self.len as usize) };
     }
 }
