@@ -39,5 +39,4 @@ pub const FI_OPT_EFA_EMULATED_WRITE: c_int = -(0xefa << 16) + 2;
 
 pub const FI_EAGAIN: c_int = 11;
 pub const FI_ENOMEM: c_int = 12;
-pub const FI_EINVAL: c_int = 22;
 pub const FI_EAVAIL: c_int = 259;
