@@ -35,6 +35,7 @@ pub struct Host {
     gpudirect: GpuDirect,
     huge_pages: Vec<HugePages>,
     software: Software,
+    ignored_adapters: Option<Fault>,
 }
 
 /// It serializes for programs, and displays for people.
@@ -67,7 +68,9 @@ impl Host {
         let system = System::of(&sysfs)?;
         let topology = Topology::read(&sysfs, &system);
         let (gpudirect, huge_pages) = (GpuDirect::read(&sysfs, &system), HugePages::read(&sysfs));
-        Ok(Self { software: Software::read(&sysfs, config), sysfs, system, topology, gpudirect, huge_pages })
+        let (software, ignored_adapters) =
+            (Software::read(&sysfs, config), config.for_fabric().ignored_adapters(&topology));
+        Ok(Self { sysfs, system, topology, gpudirect, huge_pages, software, ignored_adapters })
     }
 
     /// What the host has, and what is wrong with it.
@@ -89,6 +92,7 @@ impl Host {
     fn faults(&self) -> Vec<Fault> {
         let mut faults = FAMILIES.map(|family| self.topology.faults(family)).concat();
         faults.extend(FAMILIES.into_iter().filter_map(|family| self.gpudirect.fault(&self.topology, family)));
+        faults.extend(self.ignored_adapters.clone());
         // Only adapters need pinned memory.
         if FAMILIES.into_iter().any(|family| !self.topology.carriers(family).is_empty()) {
             faults.extend(self.system.memlock.and_then(pinning::memlock_fault));

@@ -28,6 +28,12 @@ impl Fault {
     }
 }
 
+impl std::fmt::Display for Fault {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}; {}", self.what, self.fix)
+    }
+}
+
 impl Topology {
     pub fn faults(&self, family: Family) -> Vec<Fault> {
         let carriers = self.carriers(family);

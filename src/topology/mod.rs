@@ -14,7 +14,6 @@ pub(crate) mod system;
 mod tests;
 
 pub(crate) use adapter::{Adapter, Kind};
-#[cfg(feature = "cli")]
 pub(crate) use faults::Fault;
 pub(crate) use gid::Gid;
 pub(crate) use pci::Pci;
@@ -103,7 +102,7 @@ impl Topology {
     /// One sentence, with the fix, for each thing that is wrong with the adapters that this host's ranks would use.
     pub fn warnings(&self, family: Family) -> Vec<String> {
         let serious = self.faults(family).into_iter().filter(|fault| fault.serious);
-        serious.map(|fault| format!("{}; {}", fault.what, fault.fix)).collect()
+        serious.map(|fault| fault.to_string()).collect()
     }
 
     fn why_none(&self, family: Family) -> String {

@@ -31,7 +31,7 @@ use crate::error::error;
 use crate::memory::Pool;
 use crate::named::named_enum;
 use crate::plan::{Path, Transport};
-use crate::topology::{Family, Topology};
+use crate::topology::{Family, Fault, Topology};
 use crate::{Error, Result};
 use engine::{Command, Engine};
 use face::Face;
@@ -70,6 +70,19 @@ pub(crate) struct Options {
     pub staging_bytes: u64,
 }
 
+impl Options {
+    /// `auto` does without a fabric on a host that has no adapters, whichever are named.
+    pub fn ignored_adapters(&self, topology: &Topology) -> Option<Fault> {
+        let Self { transport, adapters, .. } = self;
+        let ignored = *transport == Transport::Auto && transport_for(*transport, topology).is_none();
+        (ignored && !adapters.is_empty()).then(|| Fault {
+            what: format!("`adapters` names {adapters:?}, but this host has no EFA, RoCE or InfiniBand adapter"),
+            fix: "load their driver, or leave the setting out".into(),
+            serious: false,
+        })
+    }
+}
+
 /// What the fabric's thread shares with the others.
 struct Shared {
     /// Readable while commands may wait.
@@ -94,6 +107,9 @@ impl Fabric {
         pool: &Arc<Pool>,
         device: Option<&Arc<dyn Device>>,
     ) -> Result<Result<Arc<Self>>> {
+        if let Some(fault) = options.ignored_adapters(&topology) {
+            tracing::warn!("{fault}");
+        }
         let Some(transport) = transport_for(options.transport, &topology) else {
             return Ok(Err(error!(Unavailable, "it has no EFA, RoCE or InfiniBand adapter")));
         };
@@ -188,4 +204,29 @@ fn stand_ins(named: &[String]) -> Result<Vec<(Placement, IpAddr)>> {
         Ok((Placement { name: name.clone(), near: true, subnet: Some(subnet.trunc()), gid: None }, subnet.addr()))
     };
     if named.is_empty() { Ok(vec![stand_in(&"lo".into())?]) } else { named.iter().map(stand_in).collect() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::support::hosts::Host;
+
+    #[test]
+    fn adapters_that_auto_cannot_find_are_named_and_are_no_error() {
+        let options = |adapters: &[&str]| Options {
+            transport: Transport::Auto,
+            provider: Provider::Auto,
+            adapters: adapters.iter().map(|&name| name.into()).collect(),
+            gid_index: None,
+            traffic_class: None,
+            path: Path::Auto,
+            staging_bytes: 1 << 20,
+        };
+        let [bare, equipped] =
+            [tempfile::tempdir().unwrap(), Host::roce(7).write()].map(|root| Topology::at(root.path()));
+        assert!(options(&["nope"]).ignored_adapters(&bare).unwrap().what.contains("\"nope\""));
+        assert!(options(&[]).ignored_adapters(&bare).is_none());
+        assert!(options(&["mlx5_5"]).ignored_adapters(&equipped).is_none());
+        assert!(Fabric::for_agent(options(&["nope"]), bare, &Pool::of_buffers(&[]), None).is_ok());
+    }
 }
