@@ -8,57 +8,19 @@ import json
 import math
 import os
 import select
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
-from . import _check, _native, _request
-from ._error import Error
+from . import _check, _native, _request, _settings
+from ._event import Event as Event
+from ._event import Taken
 from ._layout import Layout
 from ._request import Blocks, Tokens
 
 # How soon a waiting `poll` notices that another thread has closed the agent.
 _CLOSE_CHECK_SECONDS = 0.1
-
-
-@dataclass(frozen=True)
-class Event:
-    """The ending of an offer or a receive. From now on, nothing touches its blocks.
-
-    An offer's `kind` is "released", "expired", "cancelled" or "failed", and a receive's is "received", "cancelled" or
-    "failed". Only a failure has a `code` and an `error`. `report` says what moved, and how.
-    """
-
-    request: str
-    kind: str
-    code: str | None
-    error: str | None
-    report: dict[str, Any]
-
-
-class _Taken(threading.local):
-    """Events on their way from the library to a thread. Those that an interrupt leaves here go to its next `poll`."""
-
-    def __init__(self) -> None:
-        self.pointer = ctypes.POINTER(_native.Event)()
-        self.events: list[Event] = []
-
-    def take_all(self, agent: _native.Handle) -> None:
-        while True:
-            if not (pointer := self.pointer):
-                _native.agent_poll(agent, 0.0, pointer)
-            if not pointer:
-                return
-            raw = pointer.contents
-            code, error = raw.code and raw.code.decode(), raw.error and raw.error.decode()
-            event = Event(raw.request.decode(), raw.kind.decode(), code, error, json.loads(raw.report))
-            # Python handles signals at calls and in loops, so none comes between these two.
-            self.pointer = ctypes.POINTER(_native.Event)()
-            self.events += [event]
-            _native.event_free(pointer)
 
 
 class Agent:
@@ -93,27 +55,27 @@ class Agent:
     ) -> None:
         if not isinstance(layout, Layout):
             raise _check.wrong("layout", layout, "a kvferry.Layout")
-        config = _config(
+        config = _settings.to_json(
             listen=(_check.text, listen),
             advertise=(_check.text, advertise),
             transport=(_check.text, transport),
             mode=(_check.text, mode),
             path=(_check.text, path),
-            secret=(_secret, secret),
-            secret_file=(_file, secret_file),
+            secret=(_settings.secret, secret),
+            secret_file=(_settings.file, secret_file),
             insecure=(_check.flag, insecure),
             deployment=(_check.text, deployment),
             threads=(_check.integer, threads),
             streams=(_check.integer, streams),
-            staging_bytes=(_size, staging_bytes),
+            staging_bytes=(_settings.size, staging_bytes),
             multiprocessors=(_check.integer, multiprocessors),
             peer_timeout=(_check.finite, peer_timeout),
-            adapters=(_names, adapters),
+            adapters=(_settings.names, adapters),
             provider=(_check.text, provider),
             gid_index=(_check.integer, gid_index),
             traffic_class=(_check.integer, traffic_class),
         )
-        self._closed, self._taken = False, _Taken()
+        self._closed, self._taken = False, Taken()
         self._handle = _native.Handle(_native.agent_free)
         with layout._lock:
             memory = layout._memory()
@@ -273,38 +235,6 @@ class Agent:
 
 def _offer_at(request: str, source: str) -> tuple[bytes, bytes]:
     return _check.c_text("request", request), _check.c_text("source", source)
-
-
-def _config(**settings: tuple[Callable[[str, Any], object], object]) -> bytes:
-    with _check.failing_as("config", "cannot read the agent's settings"):
-        config = {name: check(name, value) for name, (check, value) in settings.items() if value is not None}
-    return json.dumps(config).encode()
-
-
-def _secret(name: str, secret: object) -> str:
-    if isinstance(secret, bytes):
-        try:
-            return secret.decode()
-        except UnicodeDecodeError:
-            return secret.hex()
-    try:
-        return _check.text(name, secret)
-    except Error:
-        # The usual message would quote it.
-        raise Error("secret must be bytes, or Unicode text without a NUL") from None
-
-
-def _file(name: str, path: object) -> str:
-    return _check.text(name, os.fsdecode(path) if isinstance(path, bytes | os.PathLike) else path)
-
-
-def _names(name: str, names: object) -> list[str]:
-    listed = names.split(",") if isinstance(names, str) else _check.items(name, names, "names")
-    return [_check.text(name, one) for one in listed]
-
-
-def _size(name: str, size: object) -> int | str:
-    return _check.text(name, size) if isinstance(size, str) else _check.integer(name, size)
 
 
 _agents: weakref.WeakSet[Agent] = weakref.WeakSet()
