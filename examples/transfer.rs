@@ -57,7 +57,9 @@ fn main() -> Result<()> {
     }
     decode.agent.receive("req-7", prefill[0].agent.address(), Receive::new(blocks, TOKENS))?;
 
-    for (rank, ending) in [(&decode, Ending::Received), (&prefill[0], Ending::Released), (&prefill[1], Ending::Released)] {
+    for (rank, ending) in
+        [(&decode, Ending::Received), (&prefill[0], Ending::Released), (&prefill[1], Ending::Released)]
+    {
         let event = rank.agent.poll(Duration::MAX).expect("every request ends");
         assert_eq!(event.kind, ending, "{:?}", event.error);
     }

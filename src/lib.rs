@@ -40,6 +40,8 @@ mod memory;
 mod named;
 mod plan;
 mod protocol;
+#[cfg(test)]
+mod released;
 mod topology;
 mod transport;
 

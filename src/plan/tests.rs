@@ -148,3 +148,31 @@ fn zero_rest_spares_null_blocks_and_a_page_that_holds_a_prefix_hit() {
     let zeroed: Vec<_> = bytes(&view, 1000).map(|(_, offset)| offset).collect();
     assert_eq!(zeroed, (300..400).chain(500..600).collect::<Vec<_>>());
 }
+
+/// No message says which value a byte is, so a peer that planned or numbered otherwise would take wrong bytes.
+#[test]
+fn bytes_travel_in_their_released_order() {
+    use crate::released::{hex, sample};
+    use blake2::{Blake2s256, Digest};
+    use std::fmt::Write;
+
+    let side = |side: &str, ranks| -> Vec<_> {
+        let file = |rank| sample(&format!("layout-1/{side}/rank-{rank}.json"));
+        (0..ranks).map(|rank| Layout::from_json(&file(rank)).unwrap()).collect()
+    };
+    let (plan, mut order) = (Plan::new(&side("prefill", 4), &side("decode", 3)).unwrap(), String::new());
+    let table: Table = (1..32).map(|entry| entry * 7 % 32).collect();
+    let (wanted, tables) = (vec![Some(5..61); 5], vec![Some(table); 5]);
+    let early: Vec<_> = (0..plan.prefill[0].tensors().len()).map(|at| plan.prefill[0].group_of(at).streams()).collect();
+    let early = Progress::new(&early.into_iter().map(|streams| if streams { 30 } else { 0 }).collect::<Vec<_>>());
+    for (from, to) in (0..3).flat_map(|to| plan.senders(to).map(move |from| (from, to))) {
+        let (route, mut hash) = (plan.route(from, to).unwrap(), Blake2s256::new());
+        for round in [[&Progress::default(), &early], [&early, &Progress::whole()]] {
+            let view = route.view(Side::Sender, &wanted, round, &tables).unwrap();
+            bytes(&view, 4096).for_each(|(tensor, offset)| hash.update(format!("{tensor}:{offset} ")));
+        }
+        let members: Vec<_> = route.members().map(|member| member.tensors).collect();
+        writeln!(order, "{from} to {to}: {members:?} {}", hex(&hash.finalize())).unwrap();
+    }
+    assert_eq!(order, sample("order-1.txt"));
+}

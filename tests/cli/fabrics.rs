@@ -137,7 +137,8 @@ fn the_doctor_tries_gpudirect() {
 #[test]
 fn an_adapter_with_no_pages_for_its_endpoint_names_the_limits() {
     if has_rig() {
-        let mut bench = command("bench --model llama-3.1-8b --tokens 64 --transport efa --provider efa --staging-bytes 2MiB");
+        let mut bench =
+            command("bench --model llama-3.1-8b --tokens 64 --transport efa --provider efa --staging-bytes 2MiB");
         let output = bench.env("EFA_SIM_PAGE_BUDGET", "100").output().unwrap();
         for words in ["cannot open efa_0", "ENOMEM", "RLIMIT_MEMLOCK is", "24 Mi"] {
             assert_failed(&output, words);

@@ -48,7 +48,8 @@ fn settings_keep_every_value() {
 #[test]
 fn a_preset_gives_the_layout_that_it_gave() {
     let out = tempfile::tempdir().unwrap();
-    let output = kvferry(&format!("layouts --model preset-1.toml --shape tp=2,dtype=fp8 --out {}", out.path().display()));
+    let output =
+        kvferry(&format!("layouts --model preset-1.toml --shape tp=2,dtype=fp8 --out {}", out.path().display()));
     assert!(output.status.success(), "{output:?}");
     assert_eq!(json_of(&out.path().join("rank-1.json")), json_of(&sample("preset-1.rank-1.json")));
 }

@@ -129,7 +129,7 @@ fn data() {
             null_block: Option<i64>,
         }
         Publish { tokens: u64, blocks: Blocks, tensors: Option<Vec<String>>, after: Option<After> }
-        RailStats { adapter: String, up: bool, bytes: u64, operations: u64, failures: u64, detail: Option<String> }
+        RailStats { adapter: String, up: bool, bytes: u64, operations: u64, failures: u64, detail: String }
         Receive {
             blocks: Blocks, tokens: Tokens, timeout: Duration, remote: Option<String>, tag: Option<Vec<u8>>,
             zero_rest: bool, after: Option<After>,

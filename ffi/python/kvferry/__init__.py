@@ -3,8 +3,9 @@
 Each rank says what its memory means, once, in a `Layout`. An `Agent` is that rank's end of every transfer.
 """
 
-from ._agent import Agent, Event
+from ._agent import Agent
 from ._error import Error
+from ._event import Event
 from ._layout import Layout, plan
 from ._log import set_log
 from ._memory import alloc

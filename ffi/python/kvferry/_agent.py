@@ -14,8 +14,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import _check, _native, _request, _settings
-from ._event import Event as Event
-from ._event import Taken
+from ._event import Event, Taken
 from ._layout import Layout
 from ._request import Blocks, Tokens
 

@@ -72,3 +72,8 @@ pub(super) fn import(context: &Arc<Context>, handle: &[u8], len: u64, same_proce
     ensure!(fits, Unavailable, "a tensor of {len} bytes at {offset} does not lie within one GPU allocation of {size}");
     Ok(DeviceMapping { address: mapping.raw + offset, keep: Arc::new(mapping) })
 }
+
+#[test]
+fn released_messages_keep_their_meaning() {
+    crate::released::assert_wire::<Handle>("gpu-handle");
+}

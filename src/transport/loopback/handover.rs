@@ -82,3 +82,8 @@ pub(super) fn receive(socket: &UnixStream) -> Result<Vec<OwnedFd>> {
         _ => Err(error!(PeerLost, "it passed no memory")),
     }
 }
+
+#[test]
+fn released_messages_keep_their_meaning() {
+    crate::released::assert_wire::<Invitation>("invitation");
+}

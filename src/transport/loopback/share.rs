@@ -159,3 +159,8 @@ impl Imported {
         Ok(self.remote.clone())
     }
 }
+
+#[test]
+fn released_messages_keep_their_meaning() {
+    crate::released::assert_wire::<Catalogue>("catalogue");
+}

@@ -64,3 +64,8 @@ pub(crate) fn probe_all(
     let probes: Vec<_> = meeting.results.into_iter().map(probe).collect();
     control.say(&probes).map(|()| (names, probes))
 }
+
+#[test]
+fn released_messages_keep_their_meaning() {
+    crate::released::assert_wire::<Vec<Probe>>("probes");
+}

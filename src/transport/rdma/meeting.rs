@@ -234,3 +234,11 @@ impl<'a> Meeting<'a> {
         })
     }
 }
+
+#[test]
+fn released_messages_keep_their_meaning() {
+    crate::released::assert_wire::<(Face, Duration)>("face");
+    crate::released::assert_wire::<Step>("step");
+    crate::released::assert_wire::<Vec<super::link::Keys>>("keys");
+    crate::released::assert_wire::<super::link::Note>("note");
+}

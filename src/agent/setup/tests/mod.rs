@@ -1,6 +1,7 @@
 //! Real agents on loopback, against members that do not keep to the protocol.
 
 mod garbled;
+mod released;
 mod rogue;
 
 use crate::{Agent, Blocks, Buffer, Config, Dtype, Ending, Layout, Offer, Paged, Receive, Role, SharedMemory, Tensor};
