@@ -25,7 +25,8 @@ trap 'rm -rf "$stage"' EXIT
 grep -v '^//' kvferry.h | grep -oE 'kvferry_\w+\(' | tr -d '(' >"$stage/symbols"
 mapfile -t roots < <(sed 's/^/--require-defined=/' "$stage/symbols")
 "${LD:-ld}" -r --gc-sections --force-group-allocation "${roots[@]}" "$stage/cargo.a" -o "$stage/kvferry.o"
-"${OBJCOPY:-objcopy}" --keep-global-symbols="$stage/symbols" --strip-debug "$stage/kvferry.o"
+# Stripping also drops what is left of unused weak references, which would fail on a glibc that lacks them.
+"${OBJCOPY:-objcopy}" --keep-global-symbols="$stage/symbols" --strip-unneeded "$stage/kvferry.o"
 "${AR:-ar}" crs "$stage/libkvferry.a" "$stage/kvferry.o"
 "${CC:-cc}" -shared -Wl,-soname,$soname,--no-undefined,-z,relro,-z,now,-z,noexecstack "$stage/kvferry.o" \
     $system_libraries -o "$stage/libkvferry.so"

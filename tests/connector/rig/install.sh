@@ -24,7 +24,10 @@ if [ ! -e "$prefix/installed" ]; then
     # Dynamo's runtime works with the one vLLM that it pins.
     [ "$version" != 0.31.0 ] || install ai-dynamo-runtime==1.6.1 'kubernetes<33' redis zstandard uvloop
     install --no-deps --editable tests/connector/rig
-    "$prefix/bin/hf" download HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors' >&2
+    download=("$prefix/bin/hf" download HuggingFaceTB/SmolLM2-135M-Instruct)
+    # Another version's install may have fetched it.
+    HF_HUB_OFFLINE=1 "${download[@]}" model.safetensors &>/dev/null ||
+        "${download[@]}" --include '*.json' --include '*.safetensors' >&2
     touch "$prefix/installed"
 fi
 install --no-deps --reinstall --editable .
