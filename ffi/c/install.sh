@@ -14,7 +14,7 @@ cd "$(dirname "$0")"
 soname=libkvferry.so.1
 system_libraries="-lpthread -ldl -lm"
 version=$(cargo pkgid --locked -p kvferry-c | sed 's/.*[@#]//')
-archive=$(cargo build --locked --profile "${KVFERRY_BUILD_PROFILE:-release}" -p kvferry-c \
+archive=$(cargo build --locked --profile "${KVFERRY_BUILD_PROFILE:-release}" -p kvferry-c ${CARGO_FLAGS:-} \
     --message-format=json-render-diagnostics | grep -o '[^"]*/libkvferry\.a' | tail -1)
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
