@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 work=$PWD/target/wheel arch=$(uname -m)
 [ -x "$work/bin/pip" ] || python3 -m venv "$work"
 "$work/bin/pip" install --quiet auditwheel patchelf cargo-zigbuild==0.24.1 ziglang==0.17.1 >&2
-export PATH=$work/bin:$PATH
+# Pip's build environment hides the module, so the program itself goes on the PATH.
+PATH=$work/bin:$("$work/bin/python" -c 'import ziglang; print(ziglang.__path__[0])'):$PATH
 
 # Zig can link against an older glibc than this machine has.
 cat >"$work/bin/linker" <<LINKER
