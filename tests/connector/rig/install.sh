@@ -19,7 +19,7 @@ if [ ! -e "$prefix/installed" ]; then
         "$prefix"/lib/python3.12/site-packages/vllm-*.dist-info/METADATA >"$prefix/portable.txt"
     # These two would bring the CUDA packages along.
     heavy='^(xgrammar|compressed-tensors)'
-    grep -vE "$heavy" "$prefix/portable.txt" | install -r - apache-tvm-ffi loguru pytest
+    grep -vE "$heavy" "$prefix/portable.txt" | install -r - apache-tvm-ffi loguru orjson pytest
     grep -E "$heavy" "$prefix/portable.txt" | install --no-deps -r - ai-dynamo==1.6.1 vllm-router==0.1.17
     # Dynamo's runtime works with the one vLLM that it pins.
     [ "$version" != 0.31.0 ] || install ai-dynamo-runtime==1.6.1 'kubernetes<33' redis zstandard uvloop
