@@ -8,16 +8,16 @@ tools=$PWD/target/arm/tools
 if [ ! -e "$tools/installed" ]; then
     command -v micromamba >/dev/null || { echo "install micromamba first: https://mamba.readthedocs.io" >&2 && exit 1; }
     micromamba create --yes --quiet --prefix "$tools" --override-channels --channel conda-forge \
-        rust rust-std-aarch64-unknown-linux-gnu gcc_impl_linux-aarch64 qemu-execve-aarch64
+        rust=1.94.0 rust-std-aarch64-unknown-linux-gnu=1.94.0 gcc_impl_linux-aarch64 qemu-execve-aarch64
     touch "$tools/installed"
 fi
 export PATH=$tools/bin:$PATH CARGO_TARGET_DIR=$PWD/target/arm
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-conda-linux-gnu-gcc
-export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=qemu-aarch64
+export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=qemu-execve-aarch64
 # The second has the emulator run the programs that a test starts.
-export QEMU_LD_PREFIX=$tools/aarch64-conda-linux-gnu/sysroot QEMU_EXECVE=$tools/bin/qemu-aarch64
+export QEMU_LD_PREFIX=$tools/aarch64-conda-linux-gnu/sysroot QEMU_EXECVE=$tools/bin/qemu-execve-aarch64
 
-# conda-forge's ARM target can lag behind the Rust that we state.
+# This Rust is one release older than the one that we state.
 flags=(--locked --ignore-rust-version --target aarch64-unknown-linux-gnu --workspace)
 cargo build "${flags[@]}"
 cargo test "${flags[@]}" --no-fail-fast --lib --test agent --test released -- "$@"
