@@ -17,7 +17,10 @@ export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER=qemu-execve-aarch64
 # The second has the emulator run the programs that a test starts.
 export QEMU_LD_PREFIX=$tools/aarch64-conda-linux-gnu/sysroot QEMU_EXECVE=$tools/bin/qemu-execve-aarch64
 
-# This Rust is one release older than the one that we state.
+# conda-forge's ARM target is one release behind our Rust, which made `if let` guards stable.
+export RUSTC_WORKSPACE_WRAPPER=$tools/with-guards
+printf '#!/bin/sh\nRUSTC_BOOTSTRAP=1 exec "$@" "-Zcrate-attr=feature(if_let_guard)"\n' >"$RUSTC_WORKSPACE_WRAPPER"
+chmod +x "$RUSTC_WORKSPACE_WRAPPER"
 flags=(--locked --ignore-rust-version --target aarch64-unknown-linux-gnu --workspace)
 cargo build "${flags[@]}"
 cargo test "${flags[@]}" --no-fail-fast --lib --test agent --test released -- "$@"
