@@ -1,7 +1,7 @@
 //! The one error type: a code for programs, and a message for people.
 
 use crate::named::named_enum;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 named_enum! {
     /// What kind of thing went wrong. The list may grow.
@@ -49,8 +49,14 @@ named_enum! {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
+    #[serde(deserialize_with = "known_code")]
     code: Code,
     message: String,
+}
+
+/// A later release's peer may fail a request with a code that this one lacks. Its message still says why.
+fn known_code<'de, D: Deserializer<'de>>(from: D) -> Result<Code, D::Error> {
+    Ok(String::deserialize(from)?.parse().unwrap_or(Code::Protocol))
 }
 
 impl Error {

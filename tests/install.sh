@@ -51,7 +51,8 @@ way_cargo() {
     cargo add --quiet --git "file://$root" --no-default-features kvferry
     cp "$root/examples/transfer.rs" src/main.rs
     cargo run --quiet --release
-    ! cargo tree --prefix none | grep -E '^(anyhow|clap|comfy-table|indicatif|toml) ' ||
+    cargo tree --prefix none >tree
+    ! grep -E '^(anyhow|clap|comfy-table|indicatif|toml) ' tree ||
         fail "a user of the library builds the command's dependencies"
 }
 

@@ -39,3 +39,12 @@ for source in examples/transfer.c ffi/c/tests/*.c; do
         echo "$source passed with the $linked library"
     done
 done
+
+# A program that was built with a released header has that header's structs.
+for header in tests/released/c-*; do
+    for source in examples/transfer.c ffi/c/tests/misuse.c; do
+        "${compile[@]/#-Iffi\/c/-I$header}" "$source" -o "$out/released" -L"$lib" -Wl,-rpath,"$lib" -lkvferry
+        "$out/released" >/dev/null || fail "$source failed when built with $header"
+    done
+    echo "$header passed"
+done

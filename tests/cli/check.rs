@@ -11,12 +11,12 @@ fn verdicts(output: &str) -> Vec<String> {
 
 #[test]
 fn every_prefill_meets_every_decode() {
-    let output = text("check --model llama-3.1-8b tp=2,axes=hnd --prefill pp=2 --decode block=48 --decode tp=4");
-    let expected = ["tp=2,axes=hnd", "pp=2"]
-        .map(|from| ["tp=2,axes=hnd", "block=48", "tp=4"].map(|to| format!("ok {from} to {to}")));
+    let output =
+        text("check --model llama-3.1-8b --prefill tp=2,axes=hnd --prefill pp=2 --decode block=48 --decode tp=4");
+    let expected = ["tp=2,axes=hnd", "pp=2"].map(|from| ["block=48", "tp=4"].map(|to| format!("ok {from} to {to}")));
     assert_eq!(verdicts(&output), expected.concat());
     assert!(output.contains("pp=2 to block=48: 1 and 73 tokens, up to 9.12 MiB\n"), "{output}");
-    assert!(output.ends_with("6 pairs verified\n"), "{output}");
+    assert!(output.ends_with("4 pairs verified\n"), "{output}");
 }
 
 #[test]
@@ -58,8 +58,24 @@ fn a_pair_that_moves_nothing_or_does_not_fit_is_no_pass() {
 }
 
 #[test]
-fn a_side_with_no_deployment_is_refused() {
+fn a_decode_that_lacks_a_rank_fails() {
+    for (flags, cause) in [
+        ("llama-3.1-8b --shape tp=4", ", k: no decode rank holds head 2 of 8"),
+        ("deepseek-v3 --shape tp=4,dcp=4", ", interleave rank 1 of 4: no decode rank holds"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        text(&format!("layouts --model {flags} --out {}", folder.path().display()));
+        std::fs::remove_file(folder.path().join("rank-1.json")).unwrap();
+        let output = command("check").arg(folder.path()).output().unwrap();
+        assert_failed(&output, "1 of 1 pair failed");
+        assert!(String::from_utf8_lossy(&output.stdout).contains(cause), "{output:?}");
+    }
+}
+
+#[test]
+fn a_missing_side_and_a_shape_in_two_words_are_refused() {
     assert_refused("check --model llama-3.1-8b", "there is no prefill");
     assert_refused("check --model llama-3.1-8b --prefill tp=2", "there is no decode");
-    assert_refused("check --model llama-3.1-8b tp=3", "tp=3: ");
+    assert_refused("check --model llama-3.1-8b tp=3", "tp=3 must divide");
+    assert_refused("check --model llama-3.1-8b --prefill tp=2 block=32 --decode tp=4", "\"block=32\" has no --prefill");
 }

@@ -175,7 +175,7 @@ def test_transfers_reach_the_prometheus_page(pair, beside_offload, with_tier):
     assert offers("blocks_held", side="offer", rank="0") == 0
     assert loads("bytes_total", side="receive") == offers("bytes_total", side="offer") == 100 * 2 * 12 * 256
     assert loads("operations_total", side="receive") > 0
-    assert loads("transfer_seconds_count", side="receive") == loads("queue_seconds_count", side="receive") == 1
+    assert loads("transfer_seconds_count", side="receive") == loads("queued_seconds_count", side="receive") == 1
     assert loads("failures_total", side="receive", cause="offer_ended") == 1
 
 

@@ -21,12 +21,23 @@ def test_layouts_without_memory_are_moved_though_the_command_is_not_on_the_path(
     assert kvferry.check(iter(deployment(tp=12)), deployment(tp=4, block=1), tokens=[3, 100]) is None
 
 
+def test_a_tensor_that_does_not_move_is_named_and_a_missing_half_fails():
+    (prefill,), (decode,) = deployment(), deployment()
+    prefill.tensor("extra", torch.empty(4, 2, 16, 8), "block kv token dim", group="attn")
+    with pytest.warns(UserWarning, match='only one side has 1 tensor, like "extra"'):
+        kvferry.check([prefill], [decode])
+    decode.tensor("extra", torch.empty(4, 16, 8), "block token dim", group="attn", kv="k")
+    with pytest.raises(kvferry.Error, match='"extra", v: no decode rank holds'):
+        kvferry.check([prefill], [decode])
+
+
 @pytest.mark.parametrize(
     ("decode", "tokens", "code", "cause"),
     [
         (deployment(dtype=torch.float16), None, "mismatch", "bf16 on the prefill and fp16 on the decode"),
-        (deployment(name="other", optional=True), None, "layout", "^prefill to decode: no byte moves"),
-        (deployment(), [2**40], "layout", "from 1 to 16777216"),
+        (deployment(name="other", optional=True), None, "mismatch", "^no byte moves"),
+        (deployment(), [2**40], "argument", "1 to 16777216"),
+        (deployment(tp=2)[:1], None, "mismatch", "no decode rank holds head 6 of 12"),
         (deployment(), 5, "argument", "a list of counts"),
     ],
 )

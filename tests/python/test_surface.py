@@ -24,6 +24,7 @@ def output(*command):
 def header():
     text = re.sub(r"/\*.*?\*/|//[^\n]*", "", kvferry.c_paths().header.read_text(), flags=re.DOTALL)
     yield from (f"{name} = {value}" for name, value in re.findall(r"(KVFERRY_(?!ABI)\w+) (?:= )?(\d+)", text))
+    yield from (word for word in ("#define KVFERRY_ABI_VERSION", 'extern "C"') if word in text)
     text = " ".join(re.sub(r'#.*|extern "C" \{', "", text).split())
     for name, body in re.findall(r"struct (\w+) \{(.*?); \}", text):
         fields = [field.strip() for field in body.split(";")]
@@ -43,11 +44,21 @@ def signature(name, function):
     for index, one in enumerate(parameters):
         if one.kind is not one.KEYWORD_ONLY:
             yield f"{name} argument {index}: {one.name}"
-        if one.default is not one.empty:
+        if one.kind is one.POSITIONAL_OR_KEYWORD and one.default is one.empty and one.name != "self":
+            yield f"{name} keyword: {one.name}"
+        if one.default is not one.empty and one.kind is not one.POSITIONAL_ONLY:
             yield f"{name} default: {one.name}={one.default!r}"
 
 
 def python():
+    yield f"__version__ is a {type(kvferry.__version__).__name__}"
+    yield from (f"Error has {name}" for name in vars(kvferry.Error("")))
+    yield from (f"Error is a kind of {base.__name__}" for base in kvferry.Error.__mro__[1:])
+    # The connector cannot be imported without vLLM.
+    connector = "".join(file.read_text() for file in sorted(Path(kvferry.__file__).parent.glob("vllm/*.py")))
+    for kind, pattern in {"name": r"^__all__ = .*", "setting": r"^_OWN = .*"}.items():
+        yield from (f"vllm {kind} {name}" for name in re.findall(r'"(\w+)"', re.search(pattern, connector, re.M)[0]))
+    yield from (f"vllm metric {name}" for name in re.findall(r'metric\(\s*\w+,\s*"(\w+)"', connector))
     for name in kvferry.__all__:
         item = getattr(kvferry, name)
         yield from signature(name, item)
@@ -64,6 +75,19 @@ def flags():
     for name, program in (programs | {"proxy": [sys.executable, "-m", "kvferry.proxy"]}).items():
         found = re.findall(r"(?:^ {2,6}|alias(?:es)?: )(--[a-z-]+)", output(*program, "--help"), re.MULTILINE)
         yield from (f"{name} {flag}" for flag in found if flag != "--help")
+
+
+def words():
+    """What a setting may be, from the message that refuses another word."""
+    for kind, line in {
+        "preset": "plan --model nope",
+        "shape": "plan --model deepseek-v3 --prefill nope=1",
+        "dtype": "plan --model deepseek-v3 --prefill dtype=nope",
+        **{name: f"bench --{name} nope" for name in ("transport", "mode", "path", "provider")},
+    }.items():
+        said = subprocess.run([COMMAND, *line.split()], capture_output=True, text=True).stderr
+        listed = re.search(r"(?:one of:|; use) ([\w.-]+, .*)", said)[1]
+        yield from (f"{kind} {word}" for word in re.split(r", | or ", listed))
 
 
 def keys(path, value):
@@ -90,7 +114,7 @@ def documents():
 
 
 def test_the_surface_keeps_all_that_is_pinned_and_all_of_it_is_pinned():
-    parts = {"c": header, "symbol": symbols, "python": python, "flag": flags, "json": documents}
+    parts = {"c": header, "symbol": symbols, "python": python, "flag": flags, "word": words, "json": documents}
     surface = dict.fromkeys(f"{kind}: {fact}" for kind, facts in parts.items() for fact in facts())
     pinned = PINNED.read_text().splitlines()
     assert [fact for fact in pinned if fact not in surface] == [], "released programs depend on these"

@@ -47,6 +47,7 @@ pub unsafe fn array<'a, T>(name: &str, pointer: *const T, count: usize) -> Resul
 }
 
 /// Reads a struct that starts with its size. A newer header's is accepted while the fields that we lack are zero.
+/// No struct has grown yet. Once one does, its released size must be read too, with zeros for the rest.
 ///
 /// `T` starts with a `usize`, and `pointer` is null or has as many bytes as that says.
 pub unsafe fn sized<'a, T>(name: &str, pointer: *const T) -> Result<&'a T> {

@@ -17,8 +17,11 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-import aiohttp
-from aiohttp import web
+try:
+    import aiohttp
+    from aiohttp import web
+except ModuleNotFoundError as missing:
+    raise ModuleNotFoundError("the proxy needs aiohttp; pip install it, or kvferry's extra `proxy`") from missing
 
 _AVOID_SECONDS = 5.0
 _FORWARDED_HEADERS = ("Authorization", "X-Request-Id")

@@ -87,7 +87,7 @@ class PromMetrics(KVConnectorPromMetrics):
         self._failures = metric(counter, "failures", "Failed transfers, once for each rank.", "side", "cause")
         self._bytes = metric(counter, "bytes", "Bytes of cache moved.", "side")
         self._operations = metric(counter, "operations", "Operations that moved them.", "side")
-        self._queued = metric(histogram, "queue_seconds", "Wait before bytes could move.", "side", buckets=_BUCKETS)
+        self._queued = metric(histogram, "queued_seconds", "Wait before bytes could move.", "side", buckets=_BUCKETS)
         self._moving = metric(histogram, "transfer_seconds", "From then to the ending.", "side", buckets=_BUCKETS)
         self._blocks = metric(gauge, "blocks_held", "Blocks that live transfers list.", "side", "rank", **latest)
         self._rail_up = metric(gauge, "rail_up", "Whether an RDMA adapter carries traffic.", *rail, **latest)

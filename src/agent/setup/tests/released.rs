@@ -2,11 +2,11 @@
 
 use super::super::cards::{Cards, Wanted};
 use super::super::{Greeting, Welcome};
-use crate::Result;
 use crate::agent::card::{Card, Deployment};
 use crate::memory::Space;
-use crate::protocol::{Message, Way};
+use crate::protocol::{LANES, Message, Way};
 use crate::released::{assert_wire, hex, sample};
+use crate::{Code, Error, Result, Transport};
 
 #[test]
 fn released_messages_keep_their_meaning() {
@@ -17,7 +17,15 @@ fn released_messages_keep_their_meaning() {
     assert_wire::<Cards>("cards");
     assert_wire::<Welcome>("welcome");
     assert_wire::<(Vec<Way>, Vec<Space>, String)>("ways");
+    assert_wire::<Result<Transport>>("fabric");
     assert_wire::<Message>("message");
+    assert_eq!(LANES, 8, "both ends cut their staging by this");
+}
+
+#[test]
+fn an_error_code_of_a_later_release_keeps_its_message() {
+    let error: Error = postcard::from_bytes(b"\x05later\x03why").unwrap();
+    assert_eq!((error.code(), error.to_string()), (Code::Protocol, "why".into()));
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! `kvferry check`: plans, moves and verifies a request between every pair of some deployments, in this process.
 
+mod whole;
+
 use crate::deployment::{self, Pair, model_help};
 use crate::model::Model;
 use crate::text::{self, counted, size};
@@ -19,7 +21,7 @@ pub struct Args {
     both: Vec<String>,
     #[arg(long, help = model_help())]
     model: Option<String>,
-    /// A deployment that only prefills; repeat it for more
+    /// In place of those, a deployment that only prefills; repeat it for more
     #[arg(long, value_name = "SHAPE")]
     prefill: Vec<String>,
     /// A deployment that only decodes; repeat it for more
@@ -33,6 +35,13 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     text::show_warnings();
     trial::raise_file_limit();
+    // Elsewhere `--prefill tp=2 block=32` is one shape, and here it would quietly be two.
+    ensure!(
+        args.both.is_empty() || args.prefill.len() + args.decode.len() == 0,
+        "{:?} has no --prefill or --decode before it, but others have; write each deployment as one word, \
+         like tp=2,block=32 or a directory, and give all of them a flag or none",
+        args.both[0]
+    );
     let model = args.model.as_deref().map(Model::load).transpose()?;
     let load = |only: &[String], side: &str| -> Result<Vec<_>> {
         ensure!(
@@ -41,7 +50,7 @@ pub fn run(args: &Args) -> Result<()> {
         );
         let named = args.both.iter().chain(only).map(|name| {
             let layouts = deployment::layouts(model.as_ref(), std::slice::from_ref(name));
-            Ok((name.clone(), layouts.with_context(|| name.clone())?))
+            Ok((name.clone(), layouts.with_context(|| format!("cannot load the {side} {name:?}"))?))
         });
         named.collect()
     };
@@ -64,12 +73,15 @@ pub fn run(args: &Args) -> Result<()> {
 /// Says what has moved.
 fn check(pair: &Pair, tokens: &[u64]) -> Result<String> {
     let tokens = if tokens.is_empty() { &[1, telling_tokens(pair)] } else { tokens };
-    let mut most = 0;
+    let (unmoved, mut most) = (whole::check(pair)?, 0);
     for (&tokens, path) in iproduct!(tokens, [Path::Mapped, Path::Packed]) {
         most = most.max(transfer(pair, tokens, path).with_context(|| counted(tokens, "token"))?);
     }
     ensure!(most > 0, "no byte moves; check --tokens, and that the two sides name their tensors alike");
-    Ok(format!("{} tokens, up to {}", tokens.iter().join(" and "), size(most)))
+    let unmoved = unmoved
+        .first()
+        .map(|first| format!("; only one side has {}, like {first:?}", counted(unmoved.len(), "tensor")));
+    Ok(format!("{} tokens, up to {}{}", tokens.iter().join(" and "), size(most), unmoved.unwrap_or_default()))
 }
 
 /// A count that leaves every window and every rank's first block behind, and ends inside a block.
@@ -78,9 +90,10 @@ fn telling_tokens(pair: &Pair) -> u64 {
     let counts = groups.map(|paged| {
         let round =
             paged.interleave.map_or(paged.block_tokens, |share| share.world * share.step.max(paged.block_tokens));
-        round.max(paged.window.unwrap_or(0)).saturating_add(round / 2 + 1)
+        let past = round.max(paged.window.unwrap_or(0)).min(deployment::MAX_TOKENS);
+        (past + round / 2 + 1).max(25).next_multiple_of(paged.tokens_per_row)
     });
-    counts.fold(25, u64::max).min(deployment::MAX_TOKENS)
+    counts.max().unwrap_or(2).min(deployment::MAX_TOKENS)
 }
 
 /// Returns the bytes that arrived, all of which are right.
