@@ -37,10 +37,22 @@ pub fn every_transport() -> Vec<Config> {
     every_transport_in_json().iter().map(|agent| config(&agent.to_string())).collect()
 }
 
+/// qemu-user has not.
+fn has_process_vm_readv() -> bool {
+    static SKIPPED: Once = Once::new();
+    // SAFETY: with no pieces, it touches no memory.
+    let found = unsafe { libc::process_vm_readv(libc::getpid(), std::ptr::null(), 0, std::ptr::null(), 0, 0) } == 0;
+    if !found {
+        SKIPPED.call_once(|| crate::support::skipped("loopback's direct path, since there is no process_vm_readv"));
+    }
+    found
+}
+
 pub fn every_way_in_json() -> Vec<Value> {
     let mut ways = Vec::new();
     for agent in every_transport_in_json() {
         let unpacked: &[_] = match (agent["transport"].as_str(), agent["provider"].as_str()) {
+            (Some("loopback"), _) if !has_process_vm_readv() => &[("read", "mapped")],
             (Some("loopback"), _) => &[("read", "mapped"), ("read", "direct")],
             (Some("efa"), Some("tcp")) => &[],
             _ => &[("read", "direct"), ("write", "direct")],
