@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import sysconfig
 import textwrap
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 import kvferry
 
 AXES = "block token dim"
+COMMAND = Path(sysconfig.get_path("scripts"), "kvferry")
 SHAPE = (8, 4, 6)
 WAIT = 30
 

@@ -5,16 +5,15 @@ import json
 import re
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
 
 import kvferry
+from ranks import COMMAND
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-COMMAND = Path(sysconfig.get_path("scripts"), "kvferry")
 
 
 def blocks(page, language):

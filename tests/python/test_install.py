@@ -2,16 +2,14 @@
 
 import importlib.metadata
 import subprocess
-import sysconfig
 from pathlib import Path
 
 import kvferry
-from ranks import run_python
+from ranks import COMMAND, run_python
 
 
 def test_the_command_is_installed_and_of_the_same_release():
-    command = Path(sysconfig.get_path("scripts"), "kvferry")
-    assert subprocess.check_output([command, "--version"], text=True).split() == ["kvferry", kvferry.__version__]
+    assert subprocess.check_output([COMMAND, "--version"], text=True).split() == ["kvferry", kvferry.__version__]
     assert importlib.metadata.version("kvferry") == kvferry.__version__
 
 

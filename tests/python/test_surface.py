@@ -7,14 +7,12 @@ import os
 import re
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import kvferry
-from ranks import blank, joined, layout_of, numbered, transfer
+from ranks import COMMAND, blank, joined, layout_of, numbered, transfer
 
 PINNED = Path(__file__).parents[1] / "released/surface.txt"
-COMMAND = Path(sysconfig.get_path("scripts"), "kvferry")
 
 
 def output(*command):
