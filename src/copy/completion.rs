@@ -1,37 +1,61 @@
 //! How an engine reports the end of a job that it runs in pieces.
 
 use crate::Result;
+use crate::error::error;
 use parking_lot::Mutex;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// Called once when work ends, from any thread, with the number of operations that it took. It must not block.
 pub(crate) type Done = Box<dyn FnOnce(Result<u64>) + Send>;
 
-/// Sums the pieces' operations, or keeps the first error, and reports that when the last piece drops it.
-pub(super) struct Completion(Mutex<(Result<u64>, Option<Done>)>);
+/// Reports a job when its last piece drops this. It reports success only if the pieces have accounted for all of the
+/// job, so one that is dropped half done, as in a panic, fails.
+pub(super) struct Completion(Mutex<Tally>);
+
+struct Tally {
+    left: u64,
+    /// The operations so far, or the first error.
+    operations: Result<u64>,
+    done: Option<Done>,
+}
 
 impl Completion {
-    pub fn new(done: Done) -> Self {
-        Self(Mutex::new((Ok(0), Some(done))))
+    pub fn new(size: u64, done: Done) -> Self {
+        Self(Mutex::new(Tally { left: size, operations: Ok(0), done: Some(done) }))
     }
 
-    pub fn add(&self, piece: Result<u64>) {
-        let (total, _) = &mut *self.0.lock();
-        *total = total.clone().and_then(|sum| Ok(sum + piece?));
+    /// Accounts for a piece of the job, with the operations that it took.
+    pub fn add(&self, size: u64, operations: Result<u64>) {
+        let mut tally = self.0.lock();
+        tally.left -= size;
+        tally.operations = tally.operations.clone().and_then(|sum| Ok(sum + operations?));
+    }
+
+    pub fn fail(&self, error: crate::Error) {
+        self.add(0, Err(error));
     }
 
     pub fn has_failed(&self) -> bool {
-        self.0.lock().0.is_err()
+        self.0.lock().operations.is_err()
     }
 }
 
 impl Drop for Completion {
     fn drop(&mut self) {
-        let (total, done) = self.0.get_mut();
-        if std::thread::panicking() {
-            *total = Err(crate::error::error!(System, "kvferry hit a bug in a copy, please report it"));
+        if self.0.get_mut().left > 0 {
+            self.fail(error!(System, "kvferry hit a bug, please report it: a copy was dropped before its end"));
         }
-        if let Some(done) = done.take() {
-            done(total.clone());
+        let tally = self.0.get_mut();
+        if let Some(done) = tally.done.take() {
+            done(tally.operations.clone());
         }
     }
+}
+
+/// Runs `work`, and turns a panic into an error with its message.
+pub(super) fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        error!(System, "kvferry hit a bug, please report it: {}", text.unwrap_or("a panic"))
+    })
 }

@@ -8,6 +8,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 /// GPU work that must finish before a request's blocks are touched.
+///
+/// A stream that is capturing a CUDA graph, or an event recorded in a capture, is refused, and the capture stays valid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct After(pub(crate) Work);
 
@@ -49,8 +51,13 @@ pub(crate) struct DmaBuf {
     pub address: u64,
 }
 
-/// One GPU. Any thread may call any method, and only `make_current` changes the caller's current context.
+/// One GPU. Any thread may call any method, and only `make_current` changes the caller's current context. No call
+/// disturbs a graph capture, on this thread or another.
 pub(crate) trait Device: Send + Sync {
+    /// Fails, with the cause, if the GPU's thread is dead or the context has a sticky error, whoever's kernel caused
+    /// it. It makes no driver call and never waits, so it can lag a fault by a tenth of a second.
+    fn health(&self) -> Result<()>;
+
     /// Checks that `len` bytes at `address` are this GPU's memory.
     fn check(&self, address: u64, len: u64) -> Result<()>;
 
@@ -60,6 +67,7 @@ pub(crate) trait Device: Send + Sync {
     fn copy(&self, from: Option<Extent>, to: Extent, done: Done);
 
     /// Returns at once, and calls `done` when `work` has finished. The caller may then destroy or reuse its handle.
+    /// Work that is being captured into a graph is refused.
     fn after(&self, work: After, done: Done) -> Result<()>;
 
     /// The host memory of a staging pool, as kernels reach it.
@@ -76,14 +84,19 @@ pub(crate) trait Device: Send + Sync {
 
     fn pci_address(&self) -> Result<String>;
 
-    /// For a thread of our own, whose libraries call the driver.
+    /// For a thread of our own, whose libraries call the driver. From then on, their calls do not disturb a graph
+    /// capture either.
     fn make_current(&self) -> Result<()>;
 
     /// A pool of one region, of the kind that an adapter can register.
     fn alloc(&self, len: u64) -> Result<Arc<Pool>>;
 
     /// Readies memory for an adapter, and exports the pages that hold it if the driver can.
-    fn share_with_adapters(&self, range: Range<u64>) -> Option<DmaBuf>;
+    ///
+    /// A GPU with a coherent link to its CPU, as in GB200, can be mapped in two ways, and an adapter that is given the
+    /// wrong one registers it but moves no data. `over_pcie` is for an adapter that shares a PCIe switch with the GPU.
+    /// Other GPUs have one mapping, and ignore it.
+    fn share_with_adapters(&self, range: Range<u64>, over_pcie: bool) -> Option<DmaBuf>;
 
     /// In words, for when an adapter refuses them.
     fn allocator(&self, ranges: &[Range<u64>]) -> &'static str;

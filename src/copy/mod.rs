@@ -6,12 +6,13 @@ mod device;
 pub(crate) mod host;
 mod workers;
 
-use completion::Completion;
 pub(crate) use completion::Done;
+use completion::{Completion, catch_panic};
 pub use device::After;
 pub(crate) use device::{Device, DmaBuf};
 pub(crate) use workers::Workers;
 
+use crate::Result;
 use crate::error::error;
 use crate::memory::{Extent, Space};
 use std::sync::Arc;
@@ -23,6 +24,13 @@ pub(crate) struct Copier {
 }
 
 impl Copier {
+    /// Fails, with the cause, once a copy thread has hit a bug or the GPU is beyond use. It never waits.
+    #[cfg_attr(not(test), allow(dead_code))]
+    pub fn health(&self) -> Result<()> {
+        self.workers.health()?;
+        self.device.as_ref().map_or(Ok(()), |device| device.health())
+    }
+
     /// Fills `to` from `from`, or with zeros. Both have one length, and lie in one space.
     pub fn copy(&self, from: Option<Extent>, to: Extent, done: Done) {
         let alike = from.as_ref().is_none_or(|from| from.len() == to.len() && from.space() == to.space());

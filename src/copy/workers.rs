@@ -1,12 +1,12 @@
 //! Threads that share out host work a grain at a time, so that a small job never waits for a large one.
 
-use super::{Completion, Done};
-use crate::Result;
+use super::{Completion, Done, catch_panic};
 use crate::error::error;
+use crate::{Error, Result};
 use parking_lot::{Condvar, Mutex};
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 /// About 50 microseconds of copying: the longest that a cancel or another job waits for a thread.
 const GRAIN: u64 = 512 << 10;
@@ -29,6 +29,7 @@ struct Queue {
 struct Shared {
     queue: Mutex<Queue>,
     wake: Condvar,
+    first_panic: OnceLock<Error>,
 }
 
 /// Threads start with the first job, and end after the last once this is dropped.
@@ -42,6 +43,11 @@ impl Workers {
         Self { shared: Arc::default(), threads }
     }
 
+    /// Fails once a thread has panicked. The thread goes on, so that no job is left waiting.
+    pub fn health(&self) -> Result<()> {
+        self.shared.first_panic.get().cloned().map_or(Ok(()), Err)
+    }
+
     /// Calls `work` on ranges that cover `bytes`, until one fails. `done` gets the sum of what they return.
     pub fn run(&self, bytes: u64, work: impl Fn(Range<u64>) -> Result<u64> + Send + Sync + 'static, done: Done) {
         let mut queue = self.shared.queue.lock();
@@ -53,7 +59,7 @@ impl Workers {
             }
             queue.threads += 1;
         }
-        let job = Job { bytes, work: Box::new(work), completion: Completion::new(done) };
+        let job = Job { bytes, work: Box::new(work), completion: Completion::new(bytes, done) };
         queue.jobs.push_back((Arc::new(job), 0));
         if bytes > GRAIN {
             self.shared.wake.notify_all();
@@ -86,13 +92,18 @@ impl Drop for Workers {
 
 impl Shared {
     fn serve(&self) {
-        while self.serve_once() {}
+        // A job's `done` runs here too, and may panic.
+        while self.survive(|| self.serve_once()).unwrap_or(true) {}
+    }
+
+    fn survive<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        catch_panic(work).inspect_err(|panic| drop(self.first_panic.set(panic.clone())))
     }
 
     fn serve_once(&self) -> bool {
         let Some((job, grain)) = self.next_grain() else { return false };
         if !job.completion.has_failed() {
-            job.completion.add((job.work)(grain));
+            job.completion.add(grain.end - grain.start, self.survive(|| (job.work)(grain)).flatten());
         }
         true
     }

@@ -1,11 +1,12 @@
 //! What an RDMA adapter needs of the GPU.
 
+use super::api;
 use super::driver::{Context, cu, cu_get};
 use super::ipc::attribute;
 use crate::Result;
 use crate::copy::DmaBuf;
 use crate::error::ensure;
-use cudarc::driver::sys::{self, CUdevice_attribute, CUpointer_attribute};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUmemRangeFlags, CUpointer_attribute, CUresult};
 use std::ffi::CStr;
 use std::ops::Range;
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -16,23 +17,34 @@ const CAN_FLUSH_FROM_HOST: i32 = 1;
 
 pub(super) fn pci_address(context: &Context) -> Result<String> {
     let mut text = [0u8; 32];
-    // SAFETY: the call writes at most the length that it is given.
-    unsafe { cu!(cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as i32, context.device))? };
+    context.with(|| {
+        // SAFETY: the call writes at most the length that it is given.
+        unsafe { cu!(cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as i32, context.device)) }
+    })?;
     Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into())
 }
 
-pub(super) fn share(context: &Context, range: Range<u64>) -> Option<DmaBuf> {
+pub(super) fn share(context: &Context, range: Range<u64>, over_pcie: bool) -> Option<DmaBuf> {
     let page = rustix::param::page_size() as u64;
-    let (address, mut file) = (range.start / page * page, -1);
-    let (len, kind) =
-        (range.end.next_multiple_of(page) - address, sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+    let address = range.start / page * page;
+    let len = (range.end.next_multiple_of(page) - address) as usize;
+    let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+    let flags = if over_pcie { CUmemRangeFlags::CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE as u64 } else { 0 };
+    let mut file = -1;
     // SAFETY: the driver checks the addresses, and the descriptor that it returns is ours alone.
     let exported = context.with(|| unsafe {
         // Without this, a synchronous copy into the pool may return before an adapter can see its bytes. Memory from
         // cuMemCreate has no such attribute, and relies on `after`.
         let on = std::ptr::from_ref(&1u32).cast();
         let _ = cu!(cuPointerSetAttribute(on, CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, range.start));
-        cu!(cuMemGetHandleForAddressRange((&raw mut file).cast(), address, len as usize, kind, 0))?;
+        let mut export = |flags| api::cuMemGetHandleForAddressRange((&raw mut file).cast(), address, len, kind, flags);
+        let mut status = export(flags);
+        // Drivers before 12.8 do not know the flag, and a GPU that has only PCIe refuses it.
+        if over_pcie && (status.is(CUresult::CUDA_ERROR_INVALID_VALUE) || status.is(CUresult::CUDA_ERROR_NOT_SUPPORTED))
+        {
+            status = export(0);
+        }
+        status.check("cuMemGetHandleForAddressRange")?;
         Ok(DmaBuf { file: OwnedFd::from_raw_fd(file), address })
     });
     exported.ok()
@@ -51,7 +63,7 @@ pub(super) fn allocator(context: &Context, ranges: &[Range<u64>]) -> &'static st
 /// Neither libfabric nor UCX does this.
 pub(super) fn show_writes(context: &Context) -> Result<()> {
     // SAFETY: the context is retained, and each call writes only its result.
-    unsafe {
+    context.with(|| unsafe {
         let get = |which| cu_get!(cuDeviceGetAttribute(which, context.device));
         if get(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)? >= ORDERED_FOR_OWNER {
             return Ok(());
@@ -62,11 +74,9 @@ pub(super) fn show_writes(context: &Context) -> Result<()> {
             Unavailable,
             "the GPU neither orders an adapter's writes nor can flush them"
         );
-        context.with(|| {
-            cu!(cuFlushGPUDirectRDMAWrites(
-                sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
-                sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER
-            ))
-        })
-    }
+        cu!(cuFlushGPUDirectRDMAWrites(
+            sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
+            sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER
+        ))
+    })
 }

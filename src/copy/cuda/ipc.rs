@@ -1,5 +1,6 @@
 //! Reaching a GPU pool of another agent on this host.
 
+use super::api;
 use super::driver::{Context, cu, cu_get};
 use crate::Result;
 use crate::copy::device::DeviceMapping;
@@ -56,17 +57,20 @@ pub(super) fn import(context: &Arc<Context>, handle: &[u8], len: u64, same_proce
     // A process cannot open its own handle. Memory that has one is also of the kind that peer access covers.
     if same_process {
         let peer = Context::retain(Some(ordinal as u32))?;
-        // SAFETY: both contexts are retained.
-        context.with(|| match unsafe { sys::cuCtxEnablePeerAccess(peer.raw, 0) } {
-            CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
-            code => super::driver::outcome("cuCtxEnablePeerAccess", code),
+        context.with(|| {
+            // SAFETY: both contexts are retained.
+            let status = unsafe { api::cuCtxEnablePeerAccess(peer.raw, 0) };
+            if status.is(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) {
+                return Ok(());
+            }
+            status.check("cuCtxEnablePeerAccess")
         })?;
         return Ok(DeviceMapping { address, keep: peer });
     }
     let handle = sys::CUipcMemHandle { reserved: bytemuck::cast_slice(&bytes).try_into().map_err(|_| unreadable())? };
     let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
     // SAFETY: the two calls are a pair. The driver counts the openings of one handle, so tensors may share it.
-    let mapping = unsafe { context.own(|| cu_get!(cuIpcOpenMemHandle_v2(handle, flags)), sys::cuIpcCloseMemHandle)? };
+    let mapping = unsafe { context.own(|| cu_get!(cuIpcOpenMemHandle_v2(handle, flags)), api::cuIpcCloseMemHandle)? };
     let (base, size) = context.with(|| allocation(mapping.raw))?;
     let fits = offset.checked_add(len).is_some_and(|end| end <= base + size - mapping.raw);
     ensure!(fits, Unavailable, "a tensor of {len} bytes at {offset} does not lie within one GPU allocation of {size}");

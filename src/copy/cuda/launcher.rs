@@ -1,5 +1,6 @@
-//! Puts slices of copies on our own stream.
+//! Puts slices of copies on a stream.
 
+use super::api::{self, Status};
 use super::driver::{Context, Owned, cu, cu_get};
 use super::table::{MAX_SLICE, TABLE_BYTES, THREADS, Table};
 use crate::Result;
@@ -22,15 +23,14 @@ impl Slot {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         // SAFETY: each two calls are a pair.
         unsafe {
-            let host = context.own(|| cu_get!(cuMemHostAlloc(TABLE_BYTES, 0)), sys::cuMemFreeHost)?;
-            let device = context.own(|| cu_get!(cuMemAlloc_v2(TABLE_BYTES)), sys::cuMemFree_v2)?;
+            let host = context.own(|| cu_get!(cuMemHostAlloc(TABLE_BYTES, 0)), api::cuMemFreeHost)?;
+            let device = context.own(|| cu_get!(cuMemAlloc_v2(TABLE_BYTES)), api::cuMemFree_v2)?;
             Ok(Self { host, device, event: context.event()? })
         }
     }
 }
 
 pub(super) struct Launcher {
-    stream: Owned<sys::CUstream>,
     kernel: Owned<sys::CUfunction>,
     _module: Owned<sys::CUmodule>,
     /// A thread block runs on one multiprocessor, and one stream runs one kernel at a time, so this is the cap.
@@ -42,26 +42,27 @@ impl Launcher {
     pub fn new(context: &Arc<Context>, cap: u32) -> Result<Self> {
         // SAFETY: the PTX ends in a NUL, loading and unloading are a pair, and a function goes with its module.
         let (module, kernel, all) = unsafe {
-            let module = context.own(|| cu_get!(cuModuleLoadData(PTX.as_ptr().cast())), sys::cuModuleUnload)?;
+            let module = context.own(|| cu_get!(cuModuleLoadData(PTX.as_ptr().cast())), api::cuModuleUnload)?;
             let find = || cu_get!(cuModuleGetFunction(module.raw, c"copy_segments".as_ptr()));
-            let kernel = context.own(find, |_| sys::CUresult::CUDA_SUCCESS)?;
+            let kernel = context.own(find, |_| Status::SUCCESS)?;
             let count = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
-            (module, kernel, cu_get!(cuDeviceGetAttribute(count, context.device))? as u32)
+            (module, kernel, context.with(|| cu_get!(cuDeviceGetAttribute(count, context.device)))? as u32)
         };
         // With no cap, spare blocks even out multiprocessors that finish early.
         let most_blocks = if cap == 0 || cap >= all { 4 * all } else { cap };
         let slice_bytes = MAX_SLICE.min(BYTES_A_MULTIPROCESSOR * u64::from(most_blocks));
-        Ok(Self { stream: context.stream()?, kernel, _module: module, most_blocks, slice_bytes })
+        Ok(Self { kernel, _module: module, most_blocks, slice_bytes })
     }
 
-    /// After an error, nothing of the launch still runs.
+    /// After an error, the kernel may still have been queued.
     ///
     /// # Safety
     ///
-    /// The context must be current, and `slot` not in use. The table's memory must stay valid until the slot's event
-    /// has finished.
-    pub unsafe fn launch(&self, table: &Table, slot: &Slot) -> Result<()> {
-        let (bytes, stream, blocks) = (table.bytes(), self.stream.raw, table.tiles.clamp(1, self.most_blocks));
+    /// The context must be current, `stream` live and `slot` not in use. The table's memory must stay valid until the
+    /// kernel has stopped.
+    pub unsafe fn launch(&self, table: &Table, slot: &Slot, stream: sys::CUstream) -> Result<()> {
+        let bytes = table.bytes();
+        let blocks = table.tiles.clamp(1, self.most_blocks);
         assert!(bytes.len() <= TABLE_BYTES, "a table of {} bytes does not fit its slot", bytes.len());
         let (mut address, mut segments, mut tiles) = (slot.device.raw, table.segments, table.tiles);
         let mut arguments = [(&raw mut address).cast(), (&raw mut segments).cast(), (&raw mut tiles).cast()];
@@ -72,7 +73,6 @@ impl Launcher {
             cu!(cuMemcpyHtoDAsync_v2(slot.device.raw, slot.host.raw, bytes.len(), stream))
                 .and_then(|()| cu!(cuLaunchKernel(kernel, blocks, 1, 1, THREADS, 1, 1, 0, stream, arguments, extra)))
                 .and_then(|()| cu!(cuEventRecord(slot.event.raw, stream)))
-                .inspect_err(|_| drop(cu!(cuStreamSynchronize(stream))))
         }
     }
 }

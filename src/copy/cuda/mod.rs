@@ -1,6 +1,8 @@
 //! The CUDA engine: one gather-and-scatter kernel, on a stream of our own. The driver is loaded when a pool needs it.
 
 mod adapters;
+mod after;
+mod api;
 mod driver;
 mod engine;
 mod ipc;
@@ -9,16 +11,15 @@ mod table;
 #[cfg(test)]
 mod tests;
 
-use super::device::{After, DeviceMapping, Work};
-use super::{Device, DmaBuf, Done};
+use super::device::{After, DeviceMapping};
+use super::{Completion, Device, DmaBuf, Done};
 use crate::Result;
 use crate::error::{ensure, error};
 use crate::memory::{Extent, Gate, Pool, Region, Space};
-use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute, CUresult};
-use driver::{Context, Owned, cu, cu_get};
-use engine::{Engine, SLOTS, Task};
+use cudarc::driver::sys::{self, CUmemorytype, CUpointer_attribute};
+use driver::{Context, cu, cu_get};
+use engine::{Engine, Health, Job, SLOTS, Task};
 use launcher::{Launcher, Slot};
-use parking_lot::Mutex;
 use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
@@ -28,48 +29,51 @@ use std::thread::JoinHandle;
 pub(crate) fn open(ordinal: u32, multiprocessors: u32) -> Result<Arc<dyn Device>> {
     let context = Context::retain(Some(ordinal))?;
     let slots = (0..SLOTS).map(|_| Slot::new(&context)).collect::<Result<_>>()?;
-    start(Engine::new(Some(Launcher::new(&context, multiprocessors)?), slots), context)
+    start(Engine::new(&context, Some(Launcher::new(&context, multiprocessors)?), slots)?, context)
 }
 
 /// Opens the GPU whose context is current on this thread, for `after` alone. That loads nothing, and so never waits.
 pub(crate) fn watch_current() -> Result<Arc<dyn Device>> {
-    start(Engine::new(None, Vec::new()), Context::retain(None)?)
+    let context = Context::retain(None)?;
+    start(Engine::new(&context, None, Vec::new())?, context)
 }
 
 fn start(engine: Engine, context: Arc<Context>) -> Result<Arc<dyn Device>> {
     let (tasks, queue) = crossbeam_channel::unbounded();
     let current = context.clone();
-    let run = move || {
-        let _ = current.with(|| {
-            // SAFETY: `with` has made the context current.
-            unsafe { engine.run(&queue) };
-            Ok(())
-        });
-    };
+    let health = engine.health.clone();
+    let run = move || engine.run(&current, &queue);
     let thread = std::thread::Builder::new().name("kvferry-cuda".into()).spawn(run);
     let thread = thread.map_err(|cause| error!(System, "cannot start the GPU's thread: {cause}"))?;
-    Ok(Arc::new(Cuda { context, engine: Some((tasks, thread)), idle_streams: Arc::default() }))
+    Ok(Arc::new(Cuda { context, engine: Some((tasks, thread)), health, idle_streams: Arc::default() }))
 }
 
 struct Cuda {
     context: Arc<Context>,
     /// `None` only while it is dropped.
     engine: Option<(crossbeam_channel::Sender<Task>, JoinHandle<()>)>,
-    /// Streams that carry no wait. Each wait has one to itself, so that it holds up no other.
-    idle_streams: Arc<Mutex<Vec<Owned<sys::CUstream>>>>,
+    health: Health,
+    idle_streams: after::IdleStreams,
 }
 
 impl Cuda {
     fn submit(&self, task: Task) {
         if let Some((tasks, _)) = &self.engine
-            && let Err(crossbeam_channel::SendError(Task::Copy { done, .. } | Task::Fence(_, done))) = tasks.send(task)
+            && let Err(crossbeam_channel::SendError(task)) = tasks.send(task)
         {
-            done(Err(error!(Device, "the GPU's thread has stopped")));
+            task.fail(error!(Device, "the GPU's thread has stopped"));
         }
     }
 }
 
 impl Device for Cuda {
+    fn health(&self) -> Result<()> {
+        self.health.lock().clone()?;
+        let running = self.engine.as_ref().is_some_and(|(_, thread)| !thread.is_finished());
+        ensure!(running, Device, "the GPU's thread has stopped");
+        Ok(())
+    }
+
     fn check(&self, address: u64, len: u64) -> Result<()> {
         let ours = (CUmemorytype::CU_MEMORYTYPE_DEVICE as i32, self.context.ordinal);
         for byte in [address, address + len - 1] {
@@ -88,37 +92,14 @@ impl Device for Cuda {
     }
 
     fn copy(&self, from: Option<Extent>, to: Extent, done: Done) {
-        self.submit(Task::Copy { from, to, done });
+        let completion = Completion::new(to.len(), done);
+        self.submit(Task::Copy(Job { from, to, completion }));
     }
 
-    fn after(&self, After(work): After, mut done: Done) -> Result<()> {
-        // The caller may record or destroy its own event again, so ours takes over what that stands for now.
-        let ours = self.context.event()?;
+    fn after(&self, After(work): After, done: Done) -> Result<()> {
         // SAFETY: whoever made `work` promised that its handle is live during this call.
-        self.context.with(|| unsafe {
-            match work {
-                Work::Stream(stream) => cu!(cuEventRecord(ours.raw, with_exposed_provenance_mut(stream))),
-                // An event that was never recorded counts as finished, and so does ours.
-                Work::Event(event)
-                    if sys::cuEventQuery(with_exposed_provenance_mut(event)) == CUresult::CUDA_SUCCESS =>
-                {
-                    Ok(())
-                }
-                Work::Event(event) => {
-                    let (idle, stream) = (self.idle_streams.clone(), self.idle_streams.lock().pop());
-                    let stream = stream.map_or_else(|| self.context.stream(), Ok)?;
-                    cu!(cuStreamWaitEvent(stream.raw, with_exposed_provenance_mut(event), 0))?;
-                    cu!(cuEventRecord(ours.raw, stream.raw))?;
-                    let report = std::mem::replace(&mut done, Box::new(drop));
-                    done = Box::new(move |result| {
-                        idle.lock().push(stream);
-                        report(result);
-                    });
-                    Ok(())
-                }
-            }
-        })?;
-        self.submit(Task::Fence(ours, done));
+        let fence = unsafe { after::fence(&self.context, &self.idle_streams, work, done)? };
+        self.submit(Task::Fence(fence));
         Ok(())
     }
 
@@ -130,7 +111,7 @@ impl Device for Cuda {
         // and drops them in that order.
         unsafe {
             let register = || cu!(cuMemHostRegister_v2(start, len as usize, flags)).map(|()| start);
-            let pinned = self.context.own(register, sys::cuMemHostUnregister);
+            let pinned = self.context.own(register, api::cuMemHostUnregister);
             let pinned =
                 pinned.map_err(|error| error.within(format_args!("cannot pin {len} bytes of `staging_bytes`")))?;
             let address = self.context.with(|| cu_get!(cuMemHostGetDevicePointer_v2(start, 0)))?;
@@ -156,20 +137,19 @@ impl Device for Cuda {
     }
 
     fn make_current(&self) -> Result<()> {
-        // SAFETY: the context is retained.
-        unsafe { cu!(cuCtxSetCurrent(self.context.raw)) }
+        self.context.adopt_thread()
     }
 
     fn alloc(&self, len: u64) -> Result<Arc<Pool>> {
         // SAFETY: the two calls are a pair.
-        let memory = unsafe { self.context.own(|| cu_get!(cuMemAlloc_v2(len as usize)), sys::cuMemFree_v2)? };
+        let memory = unsafe { self.context.own(|| cu_get!(cuMemAlloc_v2(len as usize)), api::cuMemFree_v2)? };
         let region = Region { address: memory.raw, len, space: Space::Gpu };
         // SAFETY: the pool keeps the allocation.
         Ok(unsafe { Pool::new(vec![region], Gate::default(), vec![Arc::new(memory)]) })
     }
 
-    fn share_with_adapters(&self, range: Range<u64>) -> Option<DmaBuf> {
-        adapters::share(&self.context, range)
+    fn share_with_adapters(&self, range: Range<u64>, over_pcie: bool) -> Option<DmaBuf> {
+        adapters::share(&self.context, range, over_pcie)
     }
 
     fn allocator(&self, ranges: &[Range<u64>]) -> &'static str {

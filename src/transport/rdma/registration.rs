@@ -32,7 +32,7 @@ impl Registered {
         gpu: Option<&dyn Device>,
         writable: bool,
     ) -> Result<Self> {
-        let gpu = gpu.map(|device| (device.ordinal(), device.share_with_adapters(range.clone())));
+        let gpu = gpu.map(|device| (device.ordinal(), device.share_with_adapters(range.clone(), true)));
         // SAFETY: the result keeps the pool, and the engine's own pool outlives the fabric.
         let Region { handle, key, release } = unsafe { nic.register(&Memory { range, gpu, writable })? };
         Ok(Self { handle, key, release: Some(release), pool: pool.clone() })

@@ -44,3 +44,6 @@ int cuCtxGetDevice(int *device) {
     NEED_CONTEXT;
     return *device = 0, OK;
 }
+
+// There is no other GPU.
+int cuCtxEnablePeerAccess(void *peer, unsigned flags) { return INVALID_CONTEXT; }

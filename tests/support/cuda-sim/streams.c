@@ -103,3 +103,19 @@ static void run_call(void *call) { ((Call *)call)->function(((Call *)call)->argu
 int cuLaunchHostFunc(Stream *stream, void (*function)(void *), void *argument) {
     return enqueue(stream, run_call, &(Call){function, argument}, sizeof(Call)), OK;
 }
+
+int cuStreamQuery(Stream *stream) {
+    Event now;
+    return cuEventRecord(&now, stream) ?: cuEventQuery(&now);
+}
+
+// No stream can capture.
+int cuStreamIsCapturing(Stream *stream, int *status) { return *status = 0, OK; }
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    static __thread int current;
+    int previous = current;
+    current = *mode;
+    *mode = previous;
+    return OK;
+}
