@@ -21,17 +21,20 @@ install older libfabric=1.22
 sim=$root/tests/support/efa-sim
 if [ ! -e "$rig/libefa-sim.so" ] || [ -n "$(find "$sim" -newer "$rig/libefa-sim.so")" ]; then
     ${CC:-cc} -std=gnu11 -D_GNU_SOURCE -O2 -Wall -Wextra -Werror -Wno-unused-parameter -fPIC -shared -fvisibility=hidden \
-        -pthread -isystem "$rig/current/include" "$sim"/*.c -o "$rig/libefa-sim.so" -Wl,-z,nodelete -ldl
+        -pthread -isystem "$rig/current/include" "$sim"/*.c "$sim"/roce/*.c -o "$rig/libefa-sim.so" -Wl,-z,nodelete -ldl
 fi
 
 EFA_SIM_DIR=$(mktemp -d)
 trap 'rm -rf "$EFA_SIM_DIR"' EXIT
 export EFA_SIM_DIR LD_PRELOAD=$rig/libefa-sim.so KVFERRY_TEST_FABRICS=$rig
 export KVFERRY_LIBFABRIC=$rig/current/lib/libfabric.so.1 KVFERRY_UCX=$rig/current/lib/libucp.so.0
+export EFA_SIM_ROCE=$EFA_SIM_DIR/roce KVFERRY_SYSFS=$EFA_SIM_DIR/roce
+"$sim/roce/host.sh" "$EFA_SIM_ROCE" 10.0.0.1 10.0.1.1
 export KVFERRY_TEST_AGENTS=${KVFERRY_TEST_AGENTS:-'[
     {"transport": "efa", "provider": "efa-direct"},
     {"transport": "efa", "provider": "efa"},
     {"transport": "efa", "provider": "tcp"},
+    {"transport": "roce"},
     {"transport": "roce", "provider": "tcp", "adapters": ["lo", "lo"]}
 ]'}
 "$@"

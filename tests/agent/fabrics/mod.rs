@@ -41,6 +41,7 @@ fn isolated(cases: &[&str], test: impl FnOnce(usize)) -> Vec<String> {
         let (fabric, mut command) = (tempfile::tempdir().unwrap(), Command::new(std::env::current_exe().unwrap()));
         command.args(["--exact", &test_name(), "--nocapture", "--test-threads=2"]);
         command.env(CASE, case.to_string()).env("EFA_SIM_DIR", fabric.path()).env("EFA_SIM_DEVICES", "4");
+        command.env_remove("EFA_SIM_ROCE").env_remove("KVFERRY_SYSFS");
         for (name, value) in variables.split_whitespace().map(|word| word.split_once('=').unwrap()) {
             command.env(name, value.replace("$RIG", rig.to_str().unwrap()));
         }

@@ -27,8 +27,8 @@ static void name_devices(void)
 	}
 }
 
-/* Only libfabric sees the devices. UCX and librdmacm would pass them to calls
- * of the real libibverbs that this library does not replace. */
+/* libfabric sees the EFA devices, librdmacm none, and all others the RoCE ones. Each would
+ * pass the rest to calls of the real libibverbs that this library does not replace. */
 EXPORT struct ibv_device **ibv_get_device_list(int *count)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -36,11 +36,14 @@ EXPORT struct ibv_device **ibv_get_device_list(int *count)
 	unsigned found = 0;
 	Dl_info caller;
 
-	if (list && dladdr(__builtin_return_address(0), &caller) &&
-	    strstr(basename(caller.dli_fname), "libfabric") && world_open()) {
-		pthread_once(&once, name_devices);
-		for (; found < config.devices; found++)
-			list[found] = &devices[found].verbs;
+	if (list && dladdr(__builtin_return_address(0), &caller) && world_open()) {
+		if (strstr(basename(caller.dli_fname), "libfabric")) {
+			pthread_once(&once, name_devices);
+			for (; found < config.devices; found++)
+				list[found] = &devices[found].verbs;
+		} else if (!strstr(basename(caller.dli_fname), "librdmacm")) {
+			found = roce_list_devices(list);
+		}
 	}
 	if (count)
 		*count = found;
@@ -60,8 +63,9 @@ static int arm_cq(struct ibv_cq *cq, int solicited_only)
 
 EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
 {
+	if (device->transport_type == IBV_TRANSPORT_IB)
+		return roce_open_device(device);
 	struct ibv_context *context = calloc(1, sizeof *context);
-
 	if (!context)
 		return NULL;
 	context->device = device;
@@ -74,6 +78,8 @@ EXPORT struct ibv_context *ibv_open_device(struct ibv_device *device)
 
 EXPORT int ibv_close_device(struct ibv_context *context)
 {
+	if (is_roce(context))
+		return roce_close_device(context);
 	free(context);
 	return 0;
 }
@@ -112,7 +118,7 @@ EXPORT int efadv_query_device(struct ibv_context *context, struct efadv_device_a
 		.max_rdma_size = config.max_rdma,
 	};
 
-	return copy_out(attr, size, &result, sizeof result);
+	return is_roce(context) ? EOPNOTSUPP : copy_out(attr, size, &result, sizeof result);
 }
 
 EXPORT int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *attr)
@@ -134,6 +140,8 @@ EXPORT int ibv_query_port(struct ibv_context *context, uint8_t port, struct _com
 
 EXPORT int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid)
 {
+	if (is_roce(context))
+		return roce_query_gid(context, index, gid);
 	nic_gid(context_nic(context), gid->raw);
 	return 0;
 }
@@ -195,6 +203,8 @@ EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 	unsigned nic = wanted[13] * MAX_DEVICES + wanted[15];
 	uint8_t gid[16];
 
+	if (is_roce(pd->context))
+		return roce_create_ah(pd, attr);
 	nic_gid(nic, gid);
 	if (nic >= MAX_NICS || memcmp(gid, wanted, sizeof gid))
 		return fail(EINVAL);
@@ -211,7 +221,8 @@ EXPORT struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr)
 EXPORT int ibv_destroy_ah(struct ibv_ah *ah)
 {
 	world_lock();
-	world->pds[ah->pd->handle].handles[ah->handle]--;
+	if (!is_roce(ah->context))
+		world->pds[ah->pd->handle].handles[ah->handle]--;
 	world_unlock();
 	free(ah);
 	return 0;
@@ -351,6 +362,8 @@ EXPORT struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size
 
 	if (!config.dmabuf)
 		return fail(EOPNOTSUPP);
+	if (fd < 0)
+		return fail(EBADF);
 	if (iova % getpagesize() != before)
 		return fail(EINVAL);
 	char *mapping = mmap(NULL, before + length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, start - before);

@@ -96,6 +96,7 @@ struct world {
 	struct shared_cq cqs[MAX_CQS];
 	struct shared_qp qps[MAX_QPS]; /* by QP number */
 	struct region regions[MAX_REGIONS];
+	uint64_t roce[(3 << 20) / sizeof(uint64_t)]; /* laid out in roce/roce.h */
 };
 
 /* The rest is private to a process. Each `handle` indexes a table of the world. */
@@ -191,6 +192,24 @@ bool posting_init_qp(struct sim_qp *qp, unsigned recv_depth);
 void posting_free_qp(struct sim_qp *qp);
 void posting_init_cq(struct sim_cq *cq);
 int posting_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad);
+
+/* roce/: the RoCE adapters' half of the calls that both kinds of device have. */
+#define ROCE_NODE "uverbs-sim"
+const char *roce_sysfs(void); /* NULL if the host has none */
+unsigned roce_list_devices(struct ibv_device **list);
+struct ibv_context *roce_open_device(struct ibv_device *device);
+int roce_close_device(struct ibv_context *context);
+int roce_query_gid(struct ibv_context *context, int index, union ibv_gid *gid);
+struct ibv_ah *roce_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *attr);
+int roce_destroy_cq(struct ibv_cq *cq);
+int roce_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask);
+int roce_destroy_qp(struct ibv_qp *qp);
+void roce_release_process(unsigned process); /* needs world_lock */
+
+static inline bool is_roce(const struct ibv_context *context)
+{
+	return context->device->transport_type == IBV_TRANSPORT_IB;
+}
 
 static inline unsigned context_nic(struct ibv_context *context)
 {

@@ -215,6 +215,7 @@ static void release_process(unsigned process)
 	for (struct shared_pd *pd = world->pds; pd < world->pds + MAX_PDS; pd++)
 		if (pd->owner == process)
 			pd->owner = 0;
+	roce_release_process(process);
 	world->processes[process].pid = 0;
 }
 

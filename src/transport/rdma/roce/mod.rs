@@ -27,6 +27,8 @@ const WANTED: Wanted = Wanted {
 
 /// The first version that can be told never to emulate.
 const REFUSES_EMULATION: (u32, u32) = (1, 21);
+/// The first version that consults the routing table before it connects.
+const CHECKS_ROUTES: (u32, u32) = (1, 19);
 
 pub(super) fn library() -> Result<Ucx> {
     static LOADED: Mutex<Option<Ucx>> = Mutex::new(None);
@@ -94,6 +96,8 @@ fn rail(choice: &Choice<'_>, options: &Options, cuda: bool, version: (u32, u32))
         (placement.subnet, placement.gid) = (gid.subnet, Some(format!("GID {}, {}", gid.index, gid.address)));
         // UCX refuses a list of subnets beside an index.
         settings.extend([("IB_GID_INDEX", gid.index.to_string()), ("IB_ROCE_SUBNETS", "all".into())]);
+        // Otherwise only the interface with the best route may reach an address. Probes find out what really works.
+        settings.extend((version >= CHECKS_ROUTES).then(|| ("IB_ROCE_REACHABILITY_MODE", "all".into())));
     }
     Ok((placement, settings))
 }
