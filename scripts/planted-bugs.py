@@ -48,8 +48,8 @@ BUGS: dict[str, tuple[str, str, str]] = {
     ),
     "end a request before its blocks are quiet": (
         "agent/ledger.rs",
-        "ticket.gate.clone().close(move || ledger.record(&ticket, outcome));",
-        "ticket.gate.close(|| ()); ledger.record(&ticket, outcome);",
+        "ticket.gate.clone().close(move || ledger.record(&ticket, outcome, &troubles));",
+        "ticket.gate.close(|| ()); ledger.record(&ticket, outcome, &troubles);",
     ),
     "confirm before taking the engine's cancel": (
         "agent/driver/mod.rs",
@@ -58,7 +58,8 @@ BUGS: dict[str, tuple[str, str, str]] = {
     ),
     "keep a failed rail's key valid": (
         "transport/rdma/link/health.rs",
-        "pair.fenced = role.verb == Verb::Write;\n                self.say(Note::Down { ends, cause });",
+        "self.pairs.entry(ends).and_modify(|pair| pair.fenced = role.verb == Verb::Write);\n"
+        "                self.say(Note::Down { ends, cause });",
         "",
     ),
     "keep an idle link that is past use": (
@@ -67,9 +68,24 @@ BUGS: dict[str, tuple[str, str, str]] = {
         "",
     ),
     "trust staging that got a revoked key": (
-        "transport/rdma/link/health.rs",
-        "if rail.is_retired(&window.key) {",
-        "if false {",
+        "transport/rdma/link/staging.rs",
+        "Window::Revoked(_) => {",
+        "Window::Revoked(window) if true => Ok(Ok(window)), Window::Revoked(_) => {",
+    ),
+    "report a chunk before its fence stands": (
+        "transport/rdma/link/staging.rs",
+        "Staging { pool, fences: 0, held, .. }",
+        "Staging { pool, fences: 0.., held, .. }",
+    ),
+    "repeat a failing operation for ever": (
+        "transport/rdma/link/posting.rs",
+        "job.on_failed(span, now) >= timeout",
+        "job.on_failed(span, now) >= timeout * 1000",
+    ),
+    "wait for a wedged adapter for ever": (
+        "transport/rdma/link/mod.rs",
+        "rail.expect_end((self.id, ends), now + self.role.patience());",
+        "let _ = now;",
     ),
 }
 

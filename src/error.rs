@@ -78,6 +78,14 @@ impl Error {
 /// A result whose error is an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// Runs `work`, and turns a panic into an error with its message. Even a bug of ours must end each request.
+pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).map_err(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Error::new(Code::System, format!("kvferry hit a bug, please report it: {}", text.unwrap_or("a panic")))
+    })
+}
+
 /// `error!(Code, "format", ...)` makes an [`Error`].
 macro_rules! error {
     ($code:ident, $($message:tt)+) => { $crate::Error::new($crate::Code::$code, format!($($message)+)) };

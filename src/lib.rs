@@ -44,6 +44,7 @@ mod protocol;
 mod released;
 mod topology;
 mod transport;
+mod wire;
 
 // The reference for mappings is written against the public names, and is shared with the tests in `tests/`.
 #[cfg(test)]

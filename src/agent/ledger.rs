@@ -6,6 +6,7 @@ use crate::error::{ensure, error};
 use crate::memory::Gate;
 use crate::plan::{Mode, Transport};
 use crate::protocol::{Ending, Event, Key, Outcome, Report};
+use crate::transport::Trouble;
 use crate::{Error, Result};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::EventfdFlags;
@@ -99,12 +100,26 @@ impl Ledger {
     }
 
     /// Stops whatever touches the request's blocks, and reports its ending once they are quiet.
-    pub fn end(self: &Arc<Self>, ticket: Ticket, outcome: Outcome) {
+    /// `troubles` are those of the links that it was stuck on. An operation that holds its blocks may yet add to them.
+    pub fn end(self: &Arc<Self>, ticket: Ticket, outcome: Outcome, troubles: Vec<Trouble>) {
         let ledger = self.clone();
-        ticket.gate.clone().close(move || ledger.record(&ticket, outcome));
+        ticket.gate.clone().close(move || ledger.record(&ticket, outcome, &troubles));
     }
 
-    fn record(&self, ticket: &Ticket, Outcome { result, moved, via, began }: Outcome) {
+    fn record(
+        &self,
+        ticket: &Ticket,
+        Outcome { mut result, moved, via, began, stuck_on }: Outcome,
+        troubles: &[Trouble],
+    ) {
+        if let Err(timeout) = &mut result
+            && !stuck_on.is_empty()
+        {
+            *timeout = match troubles.iter().find_map(|trouble| trouble.lock().clone()) {
+                Some(trouble) => error!(Timeout, "{timeout}, and {trouble}"),
+                None => error!(Timeout, "{timeout}; if the network is only slow, give it a longer timeout"),
+            };
+        }
         let now = crate::clock::now();
         let (transport, mode) = via.as_ref().map_or(self.configured, |via| (via.transport, via.mode));
         let report = Report {
@@ -120,6 +135,10 @@ impl Ledger {
         };
         let kind = result.clone().unwrap_or(Ending::Failed);
         let event = Event { request: ticket.id.to_string(), kind, error: result.err(), report };
+        // What fails only because its agent has closed is no news.
+        if let Some(error) = event.error.as_ref().filter(|&error| *error != closed()) {
+            tracing::warn!(request = ?ticket.id, code = %error.code(), error = ?error.to_string(), "a request failed");
+        }
         let mut book = self.book();
         match book.live.get_mut(&ticket.id) {
             Some(live) if live.ticket.key == ticket.key && !live.ended => live.ended = true,
@@ -140,7 +159,7 @@ impl Ledger {
         let tickets: Vec<_> = book.live.values().map(|live| live.ticket.clone()).collect();
         drop(book);
         // Where an ending already waits at the gate, it comes first and this one is dropped.
-        tickets.into_iter().for_each(|ticket| self.end(ticket, Outcome::bare(Err(error.clone()))));
+        tickets.into_iter().for_each(|ticket| self.end(ticket, Outcome::bare(Err(error.clone())), Vec::new()));
         self.changed.notify_all();
     }
 

@@ -22,7 +22,7 @@ pub use config::{Config, Secret};
 pub use request::{Blocks, Offer, Publish, Receive, Tokens};
 pub use stats::{Counters, LinkStats, Stats};
 
-use crate::copy::{After, Device, cuda};
+use crate::copy::{After, Copier, Device, cuda};
 use crate::error::{ensure, error};
 use crate::memory::Gate;
 use crate::protocol::{Key, LONGEST, Order, Terms, Wish};
@@ -38,8 +38,8 @@ use parking_lot::{Mutex, MutexGuard};
 use published::Published;
 use setup::{Joined, Setup};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -60,6 +60,7 @@ pub struct Agent {
     keys: AtomicU64,
     /// The pool's GPU, or the one that an `after` first came from.
     device: Mutex<Option<Arc<dyn Device>>>,
+    copier: Weak<Copier>,
     pool_gate: Gate,
     fabric: Option<Arc<Fabric>>,
     progress: Mutex<Option<JoinHandle<()>>>,
@@ -84,6 +85,7 @@ impl Agent {
             layout: layout.to_json(),
         };
         let (device, pool_gate) = (Mutex::new(local.copier.device.clone()), local.pool.gate().clone());
+        let copier = Arc::downgrade(&local.copier);
         let failed = |cause| error!(System, "cannot start the agent: {cause}; check `ulimit -n` and `ulimit -u`");
         let (ledger, joined) =
             (Arc::new(Ledger::new(config.transport, config.mode).map_err(failed)?), Arc::<Joined>::default());
@@ -101,6 +103,7 @@ impl Agent {
             inbox,
             keys: AtomicU64::new(0),
             device,
+            copier,
             pool_gate,
             fabric,
             progress: Mutex::new(Some(progress)),
@@ -213,8 +216,15 @@ impl Agent {
             return Stats::default();
         }
         let fabric = self.fabric.as_ref().map(|fabric| fabric.account.line.clone());
-        let (rails, book) = (self.fabric.iter().flat_map(|fabric| fabric.rails()).collect(), self.ledger.book());
-        Stats { healthy: book.shut.is_none() && self.joined.is_set(), fabric, rails, ..book.stats() }
+        let rails = self.fabric.iter().flat_map(|fabric| fabric.rails()).collect();
+        let problem = self.health().err().map(|problem| problem.to_string());
+        Stats { healthy: problem.is_none(), problem, fabric, rails, ..self.ledger.book().stats() }
+    }
+
+    fn health(&self) -> Result<()> {
+        self.check_ready()?;
+        self.copier.upgrade().map_or(Ok(()), |copier| copier.health())?;
+        self.fabric.as_ref().map_or(Ok(()), |fabric| fabric.health())
     }
 
     /// Cancels every request. When it returns, all have ended, the pools may be freed and the port is free.
@@ -227,9 +237,10 @@ impl Agent {
         self.ledger.book().shut.get_or_insert_with(ledger::closed);
         self.inbox.send(Input::Command(Command::Close));
         let _ = thread.join();
+        // This ends the operations that hold blocks, which a wedged adapter never would.
+        self.fabric.iter().for_each(|fabric| fabric.close());
         self.ledger.wait_until_finished();
         self.pool_gate.close_and_wait();
-        self.fabric.iter().for_each(|fabric| fabric.close());
         self.device.lock().take();
     }
 

@@ -3,14 +3,13 @@
 use super::driver::{Driver, Errand, Inbox, Input, LINGER};
 use super::ledger::{Ledger, closed};
 use super::setup::Setup;
-use crate::error::error;
+use crate::error::{catch_panic, error};
 use crate::plan::Path;
 use crate::{Error, Result};
 use mio::{Events, Interest, Poll, Token};
 use std::io::{self, ErrorKind};
 use std::net::TcpListener;
 use std::os::fd::AsRawFd;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -39,18 +38,10 @@ pub(super) fn spawn(listener: TcpListener, setup: Setup, ledger: Arc<Ledger>) ->
     let inbox = driver.inbox.clone();
     let mut progress = Progress { driver, poll, listener, accept_again: None, setup: Arc::new(setup) };
     let thread = std::thread::Builder::new().name("kvferry".into()).spawn(move || {
-        let why = unless_panic(|| progress.run()).err().unwrap_or_else(closed);
+        let why = catch_panic(|| progress.run()).flatten().err().unwrap_or_else(closed);
         progress.finish(&why);
     });
     Ok((inbox, thread?))
-}
-
-/// Even a bug of ours must end each request.
-fn unless_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(error!(System, "kvferry hit a bug, please report it: {}", text.unwrap_or("a panic")))
-    })
 }
 
 impl Progress {
@@ -103,7 +94,7 @@ impl Progress {
         report: impl FnOnce(Result<T>) -> Input + Clone + Send + 'static,
     ) {
         let (setup, inbox, report_failure) = (self.setup.clone(), self.driver.inbox.clone(), report.clone());
-        let run = move || inbox.send(report(unless_panic(|| work(&setup))));
+        let run = move || inbox.send(report(catch_panic(|| work(&setup)).flatten()));
         if let Err(cause) = std::thread::Builder::new().name("kvferry-connect".into()).spawn(run) {
             self.driver.inbox.send(report_failure(Err(error!(System, "cannot start a thread to connect: {cause}"))));
         }

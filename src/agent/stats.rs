@@ -10,8 +10,11 @@ use std::collections::{BTreeMap, BTreeSet};
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Stats {
-    /// Whether the agent takes requests: it has joined, and is neither closed nor broken.
+    /// Whether the agent takes requests: it has joined and is not closed, its threads and its GPU work, and if it has
+    /// adapters, not all of them are dead. A dead peer does not count.
     pub healthy: bool,
+    /// Why it is not healthy.
+    pub problem: Option<String>,
     /// The offers.
     pub offers: Counters,
     /// The receives.

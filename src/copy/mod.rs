@@ -25,7 +25,6 @@ pub(crate) struct Copier {
 
 impl Copier {
     /// Fails, with the cause, once a copy thread has hit a bug or the GPU is beyond use. It never waits.
-    #[cfg_attr(not(test), allow(dead_code))]
     pub fn health(&self) -> Result<()> {
         self.workers.health()?;
         self.device.as_ref().map_or(Ok(()), |device| device.health())

@@ -91,11 +91,13 @@ pub(crate) struct Outcome {
     pub via: Option<Arc<Pairing>>,
     /// When its bytes could first move.
     pub began: Option<std::time::Instant>,
+    /// If it has timed out with bytes under way, the links that they were on.
+    pub stuck_on: Vec<LinkId>,
 }
 
 impl Outcome {
     /// An ending before any peer was reached.
     pub fn bare(result: Result<Ending>) -> Self {
-        Self { result, moved: Tally::default(), via: None, began: None }
+        Self { result, moved: Tally::default(), via: None, began: None, stuck_on: Vec::new() }
     }
 }

@@ -4,6 +4,7 @@
 //! known by driver and PCI address: names shift when a card is missing, and ordinals when a GPU is hidden.
 
 mod adapter;
+mod carrier;
 mod faults;
 mod gid;
 mod near;
@@ -14,6 +15,7 @@ pub(crate) mod system;
 mod tests;
 
 pub(crate) use adapter::{Adapter, Kind};
+pub(crate) use carrier::Carrier;
 pub(crate) use faults::Fault;
 pub(crate) use gid::Gid;
 pub(crate) use pci::Pci;
@@ -22,7 +24,7 @@ pub(crate) use system::interfaces;
 use crate::Result;
 use crate::error::{ensure, error};
 use std::fmt::{self, Display};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use sysfs::Sysfs;
 use system::System;
 
@@ -53,6 +55,7 @@ pub(crate) struct Topology {
     pub adapters: Vec<Adapter>,
     pub gpus: Vec<Pci>,
     on_aws: bool,
+    root: PathBuf,
 }
 
 impl Topology {
@@ -68,7 +71,7 @@ impl Topology {
 
     pub fn read(sysfs: &Sysfs, system: &System) -> Self {
         let (gpus, on_aws) = pci::scan(sysfs);
-        Self { adapters: Adapter::all(sysfs, system, on_aws), gpus, on_aws }
+        Self { adapters: Adapter::all(sysfs, system, on_aws), gpus, on_aws, root: sysfs.root.clone() }
     }
 
     /// The adapters of a family that carry data, up or down.
@@ -97,6 +100,12 @@ impl Topology {
         }
         usable.retain(|adapter| named.iter().any(|name| means(name, adapter)));
         Ok(near::rank(&usable, &self.gpus, gpu).into_iter().map(|choice| Choice { near: true, ..choice }).collect())
+    }
+
+    /// For a RoCE port, by the name that it displays as.
+    pub fn carrier(&self, adapter: &str) -> Option<Carrier> {
+        let netdev = self.adapters.iter().find(|known| known.to_string() == adapter)?.netdev.as_ref()?;
+        Some(Carrier::of(&self.root, netdev))
     }
 
     /// One sentence, with the fix, for each thing that is wrong with the adapters that this host's ranks would use.

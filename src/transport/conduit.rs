@@ -54,6 +54,9 @@ impl Conduit {
                 staging.own = Some(own);
             }
         }
+        if let Some(own) = &staging.own {
+            channel.register(own.clone(), staging.pinned.clone())?;
+        }
         Ok(Self { channel, copier: local.copier.clone(), settings, parts, staging, waiting: Mutex::default() })
     }
 

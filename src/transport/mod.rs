@@ -14,12 +14,13 @@ pub(crate) use choice::{Host, Opened, open};
 pub(crate) use conduit::{Conduit, Handling};
 pub(crate) use tcp::Switchboard;
 
-use crate::Result;
 use crate::copy::{Copier, Done};
 use crate::error::error;
 use crate::memory::{Buffer, Extent, Gate, Pool, Space};
 use crate::plan::{Mode, Path, Side, View};
 use crate::protocol::LANES;
+use crate::{Error, Result};
+use parking_lot::Mutex;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -69,6 +70,9 @@ pub(crate) struct Parcel {
 /// An error drops the link instead.
 pub(crate) type Tell = Box<dyn Fn(Result<Vec<u8>>) + Send>;
 
+/// What has gone wrong on a link since it last moved a chunk or a read. It outlives the link, to explain a timeout.
+pub(crate) type Trouble = Arc<Mutex<Option<Error>>>;
+
 /// One transport's end of a link. A sender's is called to `expose` or `write`, and a receiver's for the rest.
 ///
 /// Once the link is up, no call waits for the peer. Each `done` is called exactly once, in any order and from any
@@ -91,6 +95,16 @@ pub(crate) trait Channel: Send + Sync {
 
     /// A pool whose one tensor has a slot for each lane. It is asked for at most once.
     fn staging(&self) -> Result<Arc<Pool>>;
+
+    /// Hands the staging to the adapters. If the GPU addresses it as `pinned`, that comes first: UCX would pin it
+    /// itself, and unpin it with the first key that is revoked.
+    fn register(&self, _staging: Arc<Pool>, _pinned: Option<Arc<Pool>>) -> Result<()> {
+        Ok(())
+    }
+
+    fn trouble(&self) -> Option<Trouble> {
+        None
+    }
 
     /// Called after a slot is scattered. An error says that it may have changed meanwhile.
     fn vouch(&self) -> Result<()> {

@@ -27,10 +27,11 @@ pub const UCS_ERR_LAST: ucs_status_t = -100;
 
 pub const UCS_MEMORY_TYPE_HOST: c_int = 0;
 pub const UCS_MEMORY_TYPE_CUDA: c_int = 1;
-pub const UCS_THREAD_MODE_SINGLE: c_int = 0;
+pub const UCS_THREAD_MODE_SERIALIZED: c_int = 1;
 pub const UCP_ERR_HANDLING_MODE_PEER: c_int = 1;
 
 pub const UCP_PARAM_FIELD_FEATURES: u64 = 1 << 0;
+pub const UCP_PARAM_FIELD_MT_WORKERS_SHARED: u64 = 1 << 5;
 pub const UCP_FEATURE_RMA: u64 = 1 << 1;
 pub const UCP_FEATURE_WAKEUP: u64 = 1 << 4;
 pub const UCP_WORKER_PARAM_FIELD_THREAD_MODE: u64 = 1 << 0;

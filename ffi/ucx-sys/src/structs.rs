@@ -6,9 +6,15 @@ use crate::{Handle, ucs_status_t};
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
 #[repr(C)]
+#[derive(Default)]
 pub struct ucp_params_t {
     pub field_mask: u64,
     pub features: u64,
+    pub request_size: usize,
+    pub request_init: *mut c_void,
+    pub request_cleanup: *mut c_void,
+    pub tag_sender_mask: u64,
+    pub mt_workers_shared: c_int,
 }
 
 #[repr(C)]

@@ -58,10 +58,9 @@ impl Driver {
             }
             Action::End(key, outcome) => {
                 let Some(request) = self.requests.remove(&key) else { return };
-                if let Err(error) = &outcome.result {
-                    tracing::warn!(request = ?request.ticket.id, code = %error.code(), error = ?error.to_string(), "a request failed");
-                }
-                self.ledger.end(request.ticket, outcome);
+                let conduits = outcome.stuck_on.iter().filter_map(|&link| self.links.conduit(link));
+                let troubles = conduits.filter_map(|conduit| conduit.channel().trouble()).collect();
+                self.ledger.end(request.ticket, outcome, troubles);
             }
         }
     }

@@ -7,7 +7,8 @@ use crate::Result;
 use crate::agent::card::Card;
 use crate::error::{ensure, error};
 use crate::transport::control::MAX_FRAME;
-use serde::{Deserialize, Deserializer, Serialize};
+use crate::wire::optional;
+use serde::{Deserialize, Serialize};
 
 /// A prefill rank's answer to `Hello`.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -23,11 +24,6 @@ pub(super) struct Cards {
     plain: Vec<Card>,
     #[serde(deserialize_with = "optional")]
     compressed: Vec<u8>,
-}
-
-/// For a message's last field, which older peers neither send nor read.
-fn optional<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(from: D) -> Result<T, D::Error> {
-    Ok(T::deserialize(from).unwrap_or_default())
 }
 
 impl Cards {

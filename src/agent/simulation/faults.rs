@@ -4,6 +4,7 @@ use super::scenario::{Fault, ms, one_in, pick, up_to};
 use super::world::{NOW, World};
 use crate::agent::driver::{Command, Input};
 use crate::agent::ledger::closed;
+use crate::transport::rdma::simulation::Network;
 use std::time::Duration;
 
 impl World {
@@ -14,6 +15,8 @@ impl World {
                 Fault::FrozenRanks => (2, Self::freeze),
                 Fault::DeadRail => (6, |world| world.take_down(0..1)),
                 Fault::DeadRails => (4, |world| world.take_down(fastrand::usize(..2)..3)),
+                Fault::FailingOperations => (2, |world| world.spoil_adapters(Network::fail_data)),
+                Fault::WedgedAdapters => (2, |world| world.spoil_adapters(Network::wedge)),
                 Fault::CutConnections => (2, Self::cut),
                 Fault::Restarts => (2, Self::restart),
                 _ => continue,
@@ -54,6 +57,14 @@ impl World {
             self.ranks[rank].host.iter().flat_map(|host| host.adapters.iter().take(rails.end).skip(rails.start))
         {
             self.network.borrow_mut().take_down(adapter, until);
+        }
+    }
+
+    /// One adapter of a rank, or all of them, and often for longer than any request or link would wait.
+    fn spoil_adapters(&mut self, spoil: fn(&mut Network, usize, Duration)) {
+        let (rank, until, count) = (self.any_rank(), self.lasting(pick(&[ms(500), ms(8000)])), pick(&[1, usize::MAX]));
+        for &adapter in self.ranks[rank].host.iter().flat_map(|host| host.adapters.iter().take(count)) {
+            spoil(&mut self.network.borrow_mut(), adapter, until);
         }
     }
 

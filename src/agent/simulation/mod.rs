@@ -61,7 +61,9 @@ fn the_promises_hold_in_every_schedule() {
     println!("{counts:#?}");
     let endings = ["received", "released", "expired", "cancelled"];
     let failures = ["timeout", "peer_lost", "unreachable", "offer_ended", "claimed", "tag"];
-    for what in endings.into_iter().chain(failures).chain(["late writes"]).filter(|_| asked.is_none()) {
+    for what in
+        endings.into_iter().chain(failures).chain(["late writes", "reopened adapters"]).filter(|_| asked.is_none())
+    {
         assert!(counts.get(what).is_some_and(|&count| count >= 20), "too few schedules come to {what}");
     }
 }

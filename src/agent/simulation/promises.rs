@@ -1,12 +1,12 @@
 //! The checks.
 
 use super::requests::Live;
-use super::scenario::{Fault, ms};
+use super::scenario::{Fault, PEER_TIMEOUT, ms};
 use super::wire::LATEST;
 use super::world::{NOW, World};
 use crate::plan::Plan;
 use crate::transport::rdma::simulation::GIVE_UP;
-use crate::{Code, Ending, Event};
+use crate::{Code, Ending, Event, Path};
 
 impl World {
     /// Promises 1 and 3.
@@ -51,7 +51,9 @@ impl World {
 
     /// Promise 2. Only a publish moves a receive's deadline, but any call on any rank may extend an offer's.
     pub fn check_deadlines(&self) {
-        let (now, copying) = (NOW.get(), GIVE_UP * 4);
+        let now = NOW.get();
+        // An operation that never ends is waited for once as a stall, and once more before its queue is destroyed.
+        let copying = GIVE_UP * 4 + if self.network.borrow().has_wedged { PEER_TIMEOUT * 3 } else { ms(0) };
         for (at, rank) in self.ranks.iter().enumerate().filter(|_| !self.scenario.has(Fault::Garbage)) {
             let awake = rank.stalls.into_iter().max().unwrap();
             for live in rank.live.values().filter(|_| awake + copying < now) {
@@ -66,11 +68,20 @@ impl World {
         }
     }
 
+    /// Nor may an operation be repeated for ever once its request has ended.
+    pub fn check_retries(&self) {
+        let longest = self.network.borrow().longest_failure;
+        // A pool's blocks are used by one request after another, where staging is one link's.
+        let is_staged = self.scenario.path == Path::Packed && !self.scenario.has(Fault::FrozenRanks);
+        assert!(!is_staged || longest < PEER_TIMEOUT * 5, "an operation has been repeated for {longest:?}");
+    }
+
     pub fn check_nothing_is_held(&self) {
         for (at, rank) in self.ranks.iter().enumerate().filter(|(_, rank)| !rank.dead) {
             let (stats, staging) = (rank.agent.stats(), rank.host.as_ref().map_or(0, |host| host.staging()));
             assert!(rank.driver.as_ref().unwrap().is_idle(), "rank {at} still keeps something about a request");
             assert_eq!(stats.offers.live + stats.receives.live, 0, "rank {at} still counts requests as live");
+            assert_eq!(rank.host.as_ref().map_or(Ok(()), |host| host.health()), Ok(()), "rank {at} has not recovered");
             assert!(staging <= stats.links.len(), "rank {at} holds the staging of a link that is gone");
         }
     }

@@ -82,6 +82,7 @@ impl Rank {
             inbox: driver.inbox.clone(),
             keys: 0.into(),
             device: None.into(),
+            copier: Arc::downgrade(&local.copier),
             pool_gate: local.pool.gate().clone(),
             fabric: None,
             progress: None.into(),

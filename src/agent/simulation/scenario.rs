@@ -20,6 +20,10 @@ pub enum Fault {
     /// Every link keeps another.
     DeadRail,
     DeadRails,
+    /// Adapters pass their probes, and fail every operation on the cache.
+    FailingOperations,
+    /// Adapters take operations, and never end them.
+    WedgedAdapters,
     ErraticKeys,
     LostAcks,
     CutConnections,
@@ -39,8 +43,10 @@ use Fault::*;
 /// These must cost no request.
 const HARMLESS: [Fault; 7] =
     [DuplicateAcks, LateMessages, SkewedClocks, StalledThreads, FullQueues, ReusedIds, DeadRail];
-const HARMFUL: [Fault; 10] = [
+const HARMFUL: [Fault; 12] = [
     DeadRails,
+    FailingOperations,
+    WedgedAdapters,
     ErraticKeys,
     LostAcks,
     CutConnections,

@@ -92,6 +92,7 @@ impl World {
         }
         world.close();
         *world.counts.entry("late writes").or_default() += world.network.borrow().late_writes;
+        *world.counts.entry("reopened adapters").or_default() += world.network.borrow().reopened;
         world.count("schedules");
         Summary { counts: std::mem::take(&mut world.counts), digest: world.digest }
     }
@@ -136,6 +137,7 @@ impl World {
             // Long enough to miss a silent peer, and to try a dead rail again.
             self.after((self.calm_from + ms(2500)).saturating_sub(NOW.get()), None, "calm", |_| ());
             self.settle();
+            self.check_retries();
             self.scenario.faults.clear();
             let (prefills, engines) = (self.scenario.prefills, self.engines.len());
             (0..prefills)

@@ -167,7 +167,13 @@ impl Receive {
 
     /// Acknowledges every sender that is still waiting, whatever the ending. Without a verdict, it has timed out.
     pub fn end(mut self, actions: &mut Vec<Action>) {
-        let (result, mut moved) = (self.verdict.take().unwrap_or_else(|| Err(self.timed_out())), Tally::default());
+        let (result, stuck_on) = match self.verdict.take() {
+            Some(verdict) => (verdict, Vec::new()),
+            None => {
+                (Err(self.timed_out()), self.legs.iter().filter(|leg| leg.unmoved > 0).map(|leg| leg.link).collect())
+            }
+        };
+        let mut moved = Tally::default();
         for leg in &self.legs {
             moved.add(&leg.moved);
             if !matches!(leg.stage, Stage::Confirming | Stage::Confirmed) {
@@ -175,7 +181,7 @@ impl Receive {
             }
         }
         let via = self.legs.into_iter().map(|leg| leg.pairing).min_by_key(|pairing| pairing.parts.is_empty());
-        actions.push(Action::End(self.key, Outcome { result, moved, via, began: self.began }));
+        actions.push(Action::End(self.key, Outcome { result, moved, via, began: self.began, stuck_on }));
     }
 
     /// Says what it was waiting for.
@@ -187,8 +193,11 @@ impl Receive {
             (Some(leg), _) if leg.unanswered => format!("{} has not answered", leg.pairing),
             (Some(leg), _) => format!("{} has no offer {offer:?}; check the id, and that all ranks offer", leg.pairing),
             _ if self.order.fenced => "the GPU work that it comes after has not finished".into(),
-            (_, Some(leg)) if leg.unmoved == 0 => format!("{} has not published every token", leg.pairing),
-            _ => "its bytes were still moving; give it a longer timeout".into(),
+            _ if let Some(leg) = self.legs.iter().find(|leg| leg.unmoved > 0) => {
+                format!("{} bytes from {} had not arrived", leg.unmoved, leg.pairing)
+            }
+            (_, Some(leg)) => format!("{} has not published every token", leg.pairing),
+            _ => "its last steps had not finished; give it a longer timeout".into(),
         };
         error!(Timeout, "the receive timed out after {timeout:?}: {cause}")
     }

@@ -293,7 +293,8 @@ impl Sender {
         }
         if let Some((terms, _)) = offer {
             self.ended.add(id.clone(), result.clone().unwrap_or(Ending::Failed), now + MEMORY);
-            self.actions.push(Action::End(terms.key, Outcome { result, moved, via: claim, began }));
+            self.actions
+                .push(Action::End(terms.key, Outcome { result, moved, via: claim, began, stuck_on: Vec::new() }));
         }
     }
 }

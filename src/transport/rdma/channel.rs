@@ -13,7 +13,7 @@ use crate::memory::{Extent, Gate, Pool, Region, Space};
 use crate::plan::{Mode, Path, Side};
 use crate::protocol::LANES;
 use crate::transport::control::Control;
-use crate::transport::{Channel, Local, Parcel, Settings, Tell};
+use crate::transport::{Channel, Local, Parcel, Settings, Tell, Trouble};
 use parking_lot::Mutex;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -53,8 +53,8 @@ pub(in crate::transport) fn open(
             notes.push(format!("the {side} stages its GPU memory through the host: {cause}"));
         }
     }
-    let trust = link.ask(|link, _| Ok(link.trust.clone()))?;
-    let channel = Rdma::new(link, trust, role, settings, local.copier.device.clone(), peer.face);
+    let (trust, trouble) = link.ask(|link, _| Ok((link.trust(), link.trouble.clone())))?;
+    let channel = Rdma::new(link, trust, trouble, role, settings, local.copier.device.clone(), peer.face);
     Ok((Arc::new(channel), mode, notes.join("; ")))
 }
 
@@ -78,6 +78,7 @@ fn remote_pool(ranges: impl Iterator<Item = Range<u64>>) -> Arc<Pool> {
 pub(super) struct Rdma {
     link: Handle,
     trust: Trust,
+    trouble: Trouble,
     role: Role,
     settings: Settings,
     device: Option<Arc<dyn Device>>,
@@ -92,6 +93,7 @@ impl Rdma {
     pub fn new(
         link: Handle,
         trust: Trust,
+        trouble: Trouble,
         role: Role,
         settings: Settings,
         device: Option<Arc<dyn Device>>,
@@ -99,7 +101,7 @@ impl Rdma {
     ) -> Self {
         let their_pool = remote_pool(theirs.tensors.iter().map(|(range, _)| range.clone()));
         let (their_staging, expected) = Default::default();
-        Self { link, trust, role, settings, device, theirs, their_pool, their_staging, expected }
+        Self { link, trust, trouble, role, settings, device, theirs, their_pool, their_staging, expected }
     }
 
     pub fn take_keys(&self, keys: Vec<Keys>) {
@@ -156,17 +158,27 @@ impl Channel for Rdma {
 
     fn staging(&self) -> Result<Arc<Pool>> {
         let bytes = self.settings.staging_bytes();
-        let staging = match self.device.as_ref().filter(|_| stages_on_gpu(&self.link.fabric.face, self.role).is_ok()) {
-            Some(device) => device.alloc(bytes)
-                .map_err(|cause| error!(Device, "cannot allocate {bytes} bytes of staging on the GPU: {cause}; leave it more free memory, or lower `staging_bytes`"))?,
-            None => host_staging(bytes)?,
-        };
-        let registered = staging.clone();
-        self.link.ask(move |link, resources| link.set_staging(resources, registered)).map(|()| staging)
+        match self.device.as_ref().filter(|_| stages_on_gpu(&self.link.fabric.face, self.role).is_ok()) {
+            Some(device) => device.alloc(bytes).map_err(|cause| {
+                let remedy = "leave it more free memory, or lower `staging_bytes`";
+                error!(Device, "cannot allocate {bytes} bytes of staging on the GPU: {cause}; {remedy}")
+            }),
+            None => host_staging(bytes),
+        }
+    }
+
+    fn register(&self, staging: Arc<Pool>, pinned: Option<Arc<Pool>>) -> Result<()> {
+        let windows = self.link.ask(|link, resources| Ok(link.unregistered(resources)))?.register(&staging)?;
+        self.link.run(move |link, resources| link.set_staging(resources, staging, pinned, windows));
+        Ok(())
     }
 
     fn vouch(&self) -> Result<()> {
-        self.trust.lock().clone()
+        self.trust.lock().clone().map_or(Ok(()), Err)
+    }
+
+    fn trouble(&self) -> Option<Trouble> {
+        Some(self.trouble.clone())
     }
 
     fn share(&self, control: &mut Control, pool_is_read: bool) -> Result<()> {

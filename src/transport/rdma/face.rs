@@ -1,6 +1,6 @@
 //! What two fabrics tell each other of themselves. Any change here needs a new wire version.
 
-use super::nic::{Abilities, Key, Placement};
+use super::nic::{Abilities, Key, Nic, Placement};
 use super::rail::Rail;
 use crate::Result;
 use crate::memory::{Pool, Space};
@@ -35,16 +35,17 @@ impl Face {
         registered: [Result<()>; 2],
         pool: &Pool,
     ) -> Self {
-        let on_device = [0, 1].map(|verb| rails.iter().all(|rail| rail.nic.abilities().on_device[verb]));
-        let rail_face = |rail: &Rail| RailFace {
+        let nics: Vec<_> = rails.iter().flat_map(|rail| &rail.nic).collect();
+        let on_device = [0, 1].map(|verb| nics.iter().all(|nic| nic.abilities().on_device[verb]));
+        let rail_face = |(rail, nic): (&Rail, &&Box<dyn Nic>)| RailFace {
             placement: rail.placement.clone(),
-            address: rail.nic.address().into(),
+            address: nic.address().into(),
             scratch: rail.scratch.key.clone(),
         };
         Self {
             provider: provider.into(),
-            rails: rails.iter().map(rail_face).collect(),
-            abilities: Abilities { on_device, ..rails[0].nic.abilities() },
+            rails: rails.iter().zip(&nics).map(rail_face).collect(),
+            abilities: Abilities { on_device, ..nics[0].abilities() },
             gpu_direct,
             registered,
             tensors: pool

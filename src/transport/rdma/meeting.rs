@@ -3,11 +3,12 @@
 use super::Fabric;
 use super::engine::Resources;
 use super::face::Face;
-use super::link::{Link, Role, unanswered};
+use super::link::{Introduction, Link, Role, unanswered};
 use super::nic::{Placement, Verb};
 use super::pairing::{Ends, Rails};
 use crate::error::{ensure, error};
 use crate::transport::control::{Control, broken};
+use crate::wire::optional;
 use crate::{Error, Result};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -16,8 +17,18 @@ use std::time::{Duration, Instant};
 
 /// However short `peer_timeout` is, a first connection gets this long.
 const SHORTEST_PROOF: Duration = Duration::from_secs(2);
-/// One thread registers every link's staging, so when many ranks call at once, a step may take this many timeouts.
+/// An adapter registers one link's staging at a time, so when many ranks call at once, a step may take this many timeouts.
 const QUEUEING: u32 = 6;
+
+#[derive(Serialize, Deserialize)]
+struct Greeting(
+    Face,
+    /// How long it waits for a message.
+    Duration,
+    /// Whether it takes replacement pairs.
+    #[serde(default, deserialize_with = "optional")]
+    bool,
+);
 
 /// What the end that posts tells the other.
 #[derive(Serialize, Deserialize)]
@@ -36,7 +47,7 @@ pub(super) struct Handle {
 impl Handle {
     pub fn run(&self, work: impl FnOnce(&mut Link, &mut Resources) + Send + 'static) {
         let id = self.id;
-        self.fabric.run(move |engine| engine.link(id).map_or((), |(link, resources)| work(link, resources)));
+        self.fabric.shared.run(move |engine| engine.link(id).map_or((), |(link, resources)| work(link, resources)));
     }
 
     pub fn ask<T: Send + 'static>(
@@ -53,7 +64,7 @@ impl Handle {
 impl Drop for Handle {
     fn drop(&mut self) {
         let id = self.id;
-        self.fabric.run(move |engine| engine.close_link(id));
+        self.fabric.shared.run(move |engine| engine.close_link(id));
     }
 }
 
@@ -62,12 +73,13 @@ pub(super) struct Peer {
     pub face: Face,
     /// How long it waits for a message.
     patience: Duration,
+    takes_replacements: bool,
 }
 
 impl Peer {
     pub fn greet(control: &mut Control, fabric: &Fabric, timeout: Duration) -> Result<Self> {
-        control.say(&(&fabric.face, timeout))?;
-        let (face, patience): (Face, Duration) = control.hear()?;
+        control.say(&Greeting(fabric.current_face(), timeout, true))?;
+        let Greeting(face, patience, takes_replacements) = control.hear()?;
         ensure!(!face.rails.is_empty(), Protocol, "it has no rails");
         let mut providers = [&face.provider, &fabric.face.provider];
         providers.sort();
@@ -79,7 +91,7 @@ impl Peer {
             providers[1]
         );
         control.socket().set_read_timeout(Some(timeout * QUEUEING)).map_err(broken)?;
-        Ok(Self { face, patience })
+        Ok(Self { face, patience, takes_replacements })
     }
 
     /// Whether both ends' adapters do it themselves.
@@ -102,7 +114,10 @@ pub(super) struct Meeting<'a> {
 impl<'a> Meeting<'a> {
     pub fn new(control: &'a mut Control, fabric: &Arc<Fabric>, peer: &'a Peer, role: Role) -> Result<Self> {
         let (report, verdicts) = crossbeam_channel::unbounded();
-        let link = Handle { fabric: fabric.clone(), id: fabric.ask(move |engine| Ok(engine.open_link(role, report)))? };
+        let introduction =
+            Introduction { role, their_rails: peer.face.rails.clone(), takes_replacements: peer.takes_replacements };
+        let id = fabric.ask(move |engine| Ok(engine.open_link(introduction, report)))?;
+        let link = Handle { fabric: fabric.clone(), id };
         let mut placements =
             [&fabric.face, &peer.face].map(|face| face.rails.iter().map(|rail| rail.placement.clone()).collect());
         placements.rotate_left(usize::from(!role.posts));
@@ -221,23 +236,16 @@ impl<'a> Meeting<'a> {
         Ok(())
     }
 
-    /// In one command, since the fabric's thread may block once it has begun to probe.
     fn add(&self, pairs: Vec<Result<Ends>>) -> Result<Vec<Result<()>>> {
-        let describe = |ends: Result<Ends>| {
-            let ends = ends.and_then(|ends| self.check(ends).map(|()| ends))?;
-            Ok((ends, self.rails().tier(ends), self.peer.face.rails[ends[usize::from(self.role.posts)]].clone()))
-        };
-        let pairs: Vec<Result<_>> = pairs.into_iter().map(describe).collect();
         self.link.ask(move |link, resources| {
-            let mut add = |(ends, tier, theirs)| link.add_pair(resources, ends, tier, theirs);
-            Ok(pairs.into_iter().map(|pair| pair.and_then(&mut add)).collect())
+            Ok(pairs.into_iter().map(|ends| ends.and_then(|ends| link.add_pair(resources, ends))).collect())
         })
     }
 }
 
 #[test]
 fn released_messages_keep_their_meaning() {
-    crate::released::assert_wire::<(Face, Duration)>("face");
+    crate::released::assert_wire::<Greeting>("face");
     crate::released::assert_wire::<Step>("step");
     crate::released::assert_wire::<Vec<super::link::Keys>>("keys");
     crate::released::assert_wire::<super::link::Note>("note");

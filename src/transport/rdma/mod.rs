@@ -1,6 +1,6 @@
 //! The `efa` and `roce` transports. They differ only in the library behind [`nic::Nic`].
 //!
-//! An agent has one [`Fabric`]: its adapters, and the one thread that touches them. A link joins some of them to a
+//! An agent has one [`Fabric`]: its adapters, and the one thread that posts to them and polls them. A link joins some of them to a
 //! peer's in pairs. One end posts every operation: the receiver in `read` mode, and the sender in `write` mode.
 
 mod channel;
@@ -8,15 +8,19 @@ mod channel;
 mod diagnosis;
 mod efa;
 mod engine;
+mod errands;
 mod face;
+mod gpudirect;
 mod library;
 mod link;
 mod meeting;
 mod nic;
 mod pairing;
 mod rail;
+mod registrar;
 mod registration;
 mod roce;
+mod self_test;
 #[cfg(test)]
 pub(crate) mod simulation;
 mod start;
@@ -39,6 +43,7 @@ use nic::Placement;
 use parking_lot::Mutex;
 use rustix::event::EventfdFlags;
 use start::Account;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -87,14 +92,34 @@ impl Options {
 struct Shared {
     /// Readable while commands may wait.
     bell: OwnedFd,
+    commands: crossbeam_channel::Sender<Command>,
     rails: Mutex<Vec<RailStats>>,
+    /// The rails that were reopened, and the address that each has now.
+    addresses: Mutex<BTreeMap<usize, Vec<u8>>>,
+    /// Why no peer can be served: the thread has failed, or every rail is dead.
+    failure: Mutex<Option<Error>>,
+}
+
+impl Shared {
+    fn new() -> std::io::Result<(Arc<Self>, crossbeam_channel::Receiver<Command>)> {
+        let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let (commands, queue) = crossbeam_channel::unbounded();
+        let shared =
+            Self { bell, commands, rails: Mutex::default(), addresses: Mutex::default(), failure: Mutex::default() };
+        Ok((Arc::new(shared), queue))
+    }
+
+    /// Has the thread do `work`, after whatever it was given before. Once it has stopped, `work` is dropped.
+    fn run(&self, work: impl FnOnce(&mut Engine) + Send + 'static) {
+        let _ = self.commands.send(Box::new(work));
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
 }
 
 pub(crate) struct Fabric {
     pub transport: Transport,
     pub account: Account,
     face: Face,
-    commands: crossbeam_channel::Sender<Command>,
     shared: Arc<Shared>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
@@ -129,11 +154,10 @@ impl Fabric {
         device: Option<&Arc<dyn Device>>,
     ) -> Result<Arc<Self>> {
         let failed = |cause| error!(System, "cannot start the adapters' thread: {cause}");
-        let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let shared = Arc::new(Shared { bell: bell.map_err(|cause| failed(cause.into()))?, rails: Mutex::default() });
-        let ((commands, queue), (report, started)) = (crossbeam_channel::unbounded(), crossbeam_channel::bounded(1));
+        let (shared, queue) = Shared::new().map_err(failed)?;
+        let (report, started) = crossbeam_channel::bounded(1);
         let (transport, pool, device, theirs) = (options.transport, pool.clone(), device.cloned(), shared.clone());
-        let run = move || match start::open(&options, &topology, &pool, device.as_deref()) {
+        let run = move || match start::open(&options, topology, &pool, device.as_ref()) {
             Ok((rails, face, account)) => {
                 let engine = Engine::new(rails, device, theirs);
                 let _ = report.send(Ok((face, account)));
@@ -145,31 +169,39 @@ impl Fabric {
         let started = started.recv().unwrap_or_else(|_| Err(stopped()));
         let (face, account) = started.map_err(|error| error.within(format_args!("transport {transport}")))?;
         tracing::info!("{}", account.line);
-        Ok(Arc::new(Self { transport, account, face, commands, shared, thread: Mutex::new(Some(thread)) }))
+        Ok(Arc::new(Self { transport, account, face, shared, thread: Mutex::new(Some(thread)) }))
     }
 
     pub fn rails(&self) -> Vec<RailStats> {
         self.shared.rails.lock().clone()
     }
 
+    /// Fails while the fabric can serve no peer.
+    pub fn health(&self) -> Result<()> {
+        self.shared.failure.lock().clone().map_or(Ok(()), Err)
+    }
+
+    /// With the addresses that the rails have now.
+    fn current_face(&self) -> Face {
+        let mut face = self.face.clone();
+        for (&rail, address) in self.shared.addresses.lock().iter() {
+            face.rails[rail].address.clone_from(address);
+        }
+        face
+    }
+
     /// When it returns, nothing is registered and no adapter touches the pool.
     pub fn close(&self) {
         if let Some(thread) = self.thread.lock().take() {
-            self.run(Engine::stop);
+            self.shared.run(Engine::stop);
             let _ = thread.join();
         }
     }
 
-    /// Has the thread do `work`, after whatever it was given before. Once it has stopped, `work` is dropped.
-    fn run(&self, work: impl FnOnce(&mut Engine) + Send + 'static) {
-        let _ = self.commands.send(Box::new(work));
-        let _ = rustix::io::write(&self.shared.bell, &1u64.to_ne_bytes());
-    }
-
     fn ask<T: Send + 'static>(&self, work: impl FnOnce(&mut Engine) -> Result<T> + Send + 'static) -> Result<T> {
         let (answer, answered) = crossbeam_channel::bounded(1);
-        self.run(move |engine| drop(answer.send(work(engine))));
-        answered.recv().unwrap_or_else(|_| Err(stopped()))
+        self.shared.run(move |engine| drop(answer.send(work(engine))));
+        answered.recv().unwrap_or_else(|_| self.health().and(Err(stopped())))
     }
 }
 

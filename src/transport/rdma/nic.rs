@@ -1,6 +1,6 @@
 //! The border to a vendor's library: one adapter that registers memory, reads and writes.
 //!
-//! Only the fabric's thread touches any of this.
+//! One thread at a time uses a [`Nic`]. Its [`Domain`] registers memory beside that, on any thread.
 
 use crate::Result;
 use crate::copy::DmaBuf;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use std::ffi::c_void;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,16 @@ pub(super) struct Key {
     pub bytes: Vec<u8>,
 }
 
+/// How an adapter is given GPU memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum GpuAccess {
+    /// A dma-buf with the GPU's PCIe addresses. On GB200 the default ones lead through the processor.
+    PcieDmaBuf,
+    DmaBuf,
+    /// By its address. The library uses a peer-memory driver, or exports a dma-buf itself.
+    Library,
+}
+
 pub(super) struct Memory {
     pub range: Range<u64>,
     /// The GPU's ordinal, and the range as a dma-buf if the driver exports it.
@@ -48,11 +58,11 @@ pub(super) struct Region {
     pub handle: *mut c_void,
     pub key: Key,
     /// Deregisters it, and says whether that worked.
-    pub release: Box<dyn FnOnce() -> bool>,
+    pub release: Box<dyn FnOnce() -> bool + Send + Sync>,
 }
 
 /// A peer's adapter. What it stands for is freed some time after the last copy is dropped.
-pub(super) type Peer = Rc<u64>;
+pub(super) type Peer = Arc<u64>;
 
 /// Bytes that are contiguous on both sides.
 #[derive(Clone, Copy, Debug)]
@@ -78,7 +88,20 @@ pub(super) enum Rest<'a> {
     UntilReadable(BorrowedFd<'a>),
 }
 
-pub(super) trait Nic {
+/// The part of an adapter that memory is registered with. Its calls may block.
+pub(super) trait Domain: Send + Sync {
+    /// A lack of memory, or of room on the adapter, is [`Code::System`](crate::Code::System).
+    ///
+    /// # Safety
+    ///
+    /// The memory must stay valid until the region is released.
+    unsafe fn register(self: Arc<Self>, memory: &Memory) -> Result<Region>;
+}
+
+/// No call but [`Self::reopen`] waits for a peer, or for the GPU.
+pub(super) trait Nic: Send {
+    fn domain(&self) -> Arc<dyn Domain>;
+
     fn address(&self) -> &[u8];
 
     fn abilities(&self) -> Abilities;
@@ -88,13 +111,6 @@ pub(super) trait Nic {
 
     /// The bytes of its largest operation.
     fn largest(&self) -> u64;
-
-    /// A lack of memory, or of room on the adapter, is [`Code::System`](crate::Code::System).
-    ///
-    /// # Safety
-    ///
-    /// The memory must stay valid until the region is released.
-    unsafe fn register(&self, memory: &Memory) -> Result<Region>;
 
     /// Lets operations go to a peer's adapter, and come from it.
     fn connect(&mut self, address: &[u8]) -> Result<Peer>;
@@ -119,6 +135,10 @@ pub(super) trait Nic {
     }
 
     fn rest(&self) -> Rest<'_>;
+
+    /// Destroys the queues, after which no operation that was posted touches memory or is reported, and makes new ones.
+    /// Regions and peers stay valid, and the address may change.
+    fn reopen(self: Box<Self>) -> Result<Box<dyn Nic>>;
 }
 
 /// What a back end has opened.
@@ -130,6 +150,8 @@ pub(super) struct Adapters {
     pub rails: Vec<(Placement, Box<dyn Nic>)>,
     /// Why they cannot reach GPU memory, where that is known before trying.
     pub gpu_direct: Result<()>,
+    /// What to try, the best first.
+    pub gpu_accesses: Vec<GpuAccess>,
     /// What the operator should know.
     pub warnings: Vec<String>,
 }
@@ -156,7 +178,14 @@ impl std::fmt::Display for Placement {
 
 impl Adapters {
     pub fn new(provider: &'static str, library: &str) -> Self {
-        Self { provider, library: library.into(), rails: Vec::new(), gpu_direct: Ok(()), warnings: Vec::new() }
+        Self {
+            provider,
+            library: library.into(),
+            rails: Vec::new(),
+            gpu_direct: Ok(()),
+            gpu_accesses: vec![GpuAccess::Library],
+            warnings: Vec::new(),
+        }
     }
 
     pub fn on_tcp(library: &str) -> Self {

@@ -5,19 +5,27 @@ use super::nic::Placement;
 /// A rail of the end that posts, and a rail of the other.
 pub(super) type Ends = [usize; 2];
 
+/// How many of a pair's ends are far. A pair carries bytes only while no better one works.
+pub(super) fn tier(ends: [&Placement; 2]) -> usize {
+    ends.iter().filter(|end| !end.near).count()
+}
+
 /// Both ends' rails, each nearest first.
 #[derive(Clone, Copy)]
 pub(super) struct Rails<'a>(pub [&'a [Placement]; 2]);
 
-impl Rails<'_> {
+impl<'a> Rails<'a> {
     pub fn all(self) -> impl Iterator<Item = Ends> {
         let [ours, theirs] = self.0.map(<[_]>::len);
         (0..ours).flat_map(move |own| (0..theirs).map(move |other| [own, other]))
     }
 
-    /// How many of its ends are far. A pair carries bytes only while no better one works.
     pub fn tier(self, ends: Ends) -> usize {
-        (0..2).filter(|&end| !self.0[end][ends[end]].near).count()
+        tier(self.placements(ends))
+    }
+
+    fn placements(self, [own, other]: Ends) -> [&'a Placement; 2] {
+        [&self.0[0][own], &self.0[1][other]]
     }
 
     fn share_a_subnet(self, [own, other]: Ends) -> bool {

@@ -2,24 +2,20 @@
 
 use super::nic::{Key, Nic, Operation, Peer, Placement, Span, Verb};
 use super::pairing::Ends;
-use super::registration::{self, Registered};
+use super::registrar::Registrar;
+use super::registration::Registered;
+use super::self_test::SelfTest;
 use crate::copy::Device;
 use crate::error::error;
-use crate::memory::{Access, Pool, Space};
-use crate::{Result, clock};
+use crate::memory::{Access, Pool};
+use crate::{Error, Result};
 use serde::Serialize;
 use slab::Slab;
-use std::collections::VecDeque;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Many packets, so that a path whose MTU is too small fails too.
 pub(super) const PROBE_BYTES: u64 = 256 << 10;
-/// How many revoked keys are remembered, so that none comes back for the same addresses.
-const RETIRED_KEYS: usize = 4096;
-/// Five times as long as IP lets a packet live.
-const RETIRED_FOR: Duration = Duration::from_secs(600);
 
 /// One of an agent's adapters. The counters cover what this agent posts: reads as a receiver, writes as a sender.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -27,7 +23,7 @@ const RETIRED_FOR: Duration = Duration::from_secs(600);
 pub struct RailStats {
     /// Its name.
     pub adapter: String,
-    /// `false` while it is paired with peers' adapters and none of those pairs works.
+    /// `false` while it is dead itself, or is paired with peers' adapters and none of those pairs works.
     pub up: bool,
     /// The bytes of cache that it has moved.
     pub bytes: u64,
@@ -35,14 +31,14 @@ pub struct RailStats {
     pub operations: u64,
     /// How often a pair of it has gone down.
     pub failures: u64,
-    /// Why a pair of it is down, or empty.
+    /// Why it is dead, or why a pair of it is down, or empty.
     pub detail: String,
 }
 
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
-    /// The check at start-up.
-    Trial,
+    /// The adapter reads from itself.
+    SelfTest,
     Probe {
         link: u64,
         ends: Ends,
@@ -60,39 +56,64 @@ pub(super) struct Flight {
     pub verb: Verb,
     pub span: Span,
     pub peer: Peer,
-    pub local: Rc<Registered>,
+    pub local: Arc<Registered>,
     pub _access: Option<Access>,
 }
 
 pub(super) struct Rail {
-    /// First, so that it stops before what its operations use is dropped.
-    pub nic: Box<dyn Nic>,
+    /// First, so that it stops before what its operations use is dropped. The error says why the rail has none.
+    pub nic: Result<Box<dyn Nic>>,
     flights: Slab<Flight>,
+    /// The flights that were aborted and have not ended, and until when each is waited for.
+    aborted: Vec<(usize, Instant)>,
+    depth: usize,
+    /// The bytes of its largest operation.
+    pub largest: u64,
     pub placement: Placement,
+    pub registrar: Registrar,
     /// What probes read and write. Nothing depends on its contents.
-    pub scratch: Rc<Registered>,
+    pub scratch: Arc<Registered>,
     /// By address.
-    pub pool: Vec<Rc<Registered>>,
-    retired: VecDeque<(Key, Instant)>,
+    pub pool: Vec<Arc<Registered>>,
     /// The bytes in flight.
     pub load: u64,
+    pub self_test: SelfTest,
+    pub is_reported_dead: bool,
     pub stats: RailStats,
 }
 
 impl Rail {
-    pub fn new(placement: Placement, nic: Box<dyn Nic>, scratch: &Arc<Pool>) -> Result<Self> {
-        let scratch = Rc::new(register_whole(&*nic, &placement.name, scratch, None, true)?);
-        let stats = RailStats { adapter: placement.name.clone(), up: true, ..RailStats::default() };
+    pub fn new(
+        placement: Placement,
+        nic: Box<dyn Nic>,
+        device: Option<Arc<dyn Device>>,
+        scratch: &Arc<Pool>,
+    ) -> Result<Self> {
+        let registrar = Registrar::new(nic.domain(), &placement.name, device, scratch);
         Ok(Self {
-            nic,
             flights: Slab::new(),
-            placement,
-            scratch,
+            aborted: Vec::new(),
+            depth: nic.depth(),
+            largest: nic.largest(),
+            scratch: Arc::new(registrar.register_whole(scratch, true)?),
+            registrar,
             pool: Vec::new(),
-            retired: VecDeque::new(),
             load: 0,
-            stats,
+            self_test: SelfTest::new(nic.abilities()),
+            is_reported_dead: false,
+            stats: RailStats { adapter: placement.name.clone(), up: true, ..RailStats::default() },
+            placement,
+            nic: Ok(nic),
         })
+    }
+
+    pub fn nic(&mut self) -> Result<&mut Box<dyn Nic>> {
+        self.nic.as_mut().map_err(|cause| cause.clone())
+    }
+
+    /// Why the adapter itself does not work, whoever the peer is.
+    pub fn fault(&self) -> Option<&Error> {
+        self.nic.as_ref().err().or(self.self_test.fault.as_ref())
     }
 
     pub fn is_idle(&self) -> bool {
@@ -100,15 +121,16 @@ impl Rail {
     }
 
     pub fn has_room(&self) -> bool {
-        self.flights.len() < self.nic.depth()
+        self.flights.len() < self.depth
     }
 
     /// Returns `false` if it must be tried again later.
     pub fn post(&mut self, flight: Flight, key: &Key) -> Result<bool> {
         let Flight { verb, span, ref peer, ref local, .. } = flight;
         let operation = Operation { verb, peer, span, handle: local.handle, key };
-        // SAFETY: the flight holds the peer and the region until `poll` reports it.
-        let posted = self.has_room() && unsafe { self.nic.post(self.flights.vacant_key(), &operation)? };
+        let id = self.flights.vacant_key();
+        // SAFETY: the flight holds the peer and the region until `poll` reports it, or its queue is destroyed.
+        let posted = self.has_room() && unsafe { self.nic()?.post(id, &operation)? };
         if posted {
             self.load += span.len;
             self.stats.operations += u64::from(matches!(flight.purpose, Purpose::Move { .. }));
@@ -120,80 +142,59 @@ impl Rail {
     /// Returns whether anything happened.
     pub fn poll(&mut self, landed: &mut Vec<(Flight, Result<()>)>) -> bool {
         let mut ended = Vec::new();
-        let busy = self.nic.poll(&mut ended) || !ended.is_empty();
-        for (flight, result) in
-            ended.into_iter().filter_map(|(id, result)| Some((self.flights.try_remove(id)?, result)))
-        {
+        let busy = self.nic.as_mut().is_ok_and(|nic| nic.poll(&mut ended)) || !ended.is_empty();
+        for (id, result) in ended {
+            let Some(flight) = self.flights.try_remove(id) else { continue };
             self.load -= flight.span.len;
             if matches!((flight.purpose, &result), (Purpose::Move { .. }, Ok(()))) {
                 self.stats.bytes += flight.span.len;
             }
             landed.push((flight, result));
         }
+        self.aborted.retain(|&(id, _)| self.flights.contains(id));
         busy
     }
 
-    /// Registers a link's staging, under a key that no late write can hold.
-    pub fn open_window(
-        &mut self,
-        staging: &Arc<Pool>,
-        device: Option<&dyn Device>,
-        writable: bool,
-    ) -> Result<Registered> {
-        // The staging holds nothing yet, so a late write under one of these does no harm.
-        let mut stale = Vec::new();
-        while stale.len() < 64 {
-            let window = self.try_window(staging, device, writable)?;
-            if !writable || !self.is_retired(&window.key) {
-                return Ok(window);
-            }
-            stale.push(window);
+    /// Fails the operations to a peer, if the library can. The next one connects afresh.
+    pub fn abort(&mut self, peer: &Peer) {
+        if let Ok(nic) = &mut self.nic {
+            nic.abort(peer);
         }
-        Err(error!(Unavailable, "{} gives out only keys that were revoked", self.placement.name))
     }
 
-    /// Registers staging once. An adapter may give out a revoked key again, so decoys first take those that are next.
-    pub fn try_window(&self, staging: &Arc<Pool>, device: Option<&dyn Device>, writable: bool) -> Result<Registered> {
-        let (start, spare) = (staging.regions()[0].address, self.scratch.key.range.start);
-        let retired = || self.retired.iter().map(|(key, _)| key).filter(|key| writable && key.range.start == start);
-        let mut decoys = Vec::new();
-        for _ in retired() {
-            let decoy = Registered::new(&*self.nic, &self.scratch.pool, spare..spare + 1, None, false)?;
-            if retired().all(|key| key.bytes != decoy.key.bytes) {
-                break;
-            }
-            decoys.push(decoy);
+    /// Says by when a pair's operations on the cache must have ended. They hold up requests until they do.
+    pub fn expect_end(&mut self, pair: (u64, Ends), by: Instant) {
+        let is_its =
+            |flight: &Flight| matches!(flight.purpose, Purpose::Move { link, ends, .. } if (link, ends) == pair);
+        self.aborted.extend(self.flights.iter().filter(|(_, flight)| is_its(flight)).map(|(id, _)| (id, by)));
+    }
+
+    pub fn excuse(&mut self, time: Duration) {
+        self.aborted.iter_mut().for_each(|(_, by)| *by += time);
+        self.self_test.excuse(time);
+    }
+
+    /// Gives its library up if an operation is overdue, since only destroying its queue can end that. The flights stay,
+    /// with the memory that they hold, until [`Self::on_reopened`].
+    pub fn take_wedged(&mut self, now: Instant) -> Option<Box<dyn Nic>> {
+        if self.nic.is_err() || self.aborted.iter().all(|&(_, by)| now < by) {
+            return None;
         }
-        register_whole(&*self.nic, &self.placement.name, staging, device, writable)
+        let cause = self.wedged();
+        std::mem::replace(&mut self.nic, Err(cause)).ok()
     }
 
-    pub fn is_retired(&self, key: &Key) -> bool {
-        self.retired.iter().any(|(retired, since)| retired == key && clock::now() < *since + RETIRED_FOR)
+    /// Returns the flights that ended with the old queue.
+    pub fn on_reopened(&mut self, nic: Result<Box<dyn Nic>>) -> Vec<(Flight, Result<()>)> {
+        let cause = self.wedged();
+        self.nic = nic.map_err(|failure| error!(PeerLost, "{cause}, and it cannot be opened again: {failure}"));
+        self.aborted.clear();
+        self.load = 0;
+        self.flights.drain().map(|flight| (flight, Err(cause.clone()))).collect()
     }
 
-    /// Remembers a key that peers may still write with.
-    pub fn retire(&mut self, key: &Key) {
-        self.retired.retain(|(_, since)| clock::now() < *since + RETIRED_FOR);
-        self.retired.truncate(RETIRED_KEYS - 1);
-        self.retired.push_front((key.clone(), clock::now()));
+    fn wedged(&self) -> Error {
+        let name = &self.placement.name;
+        error!(PeerLost, "{name} neither completed nor failed an operation, so its queue was destroyed")
     }
-}
-
-/// Registers a pool of one region.
-fn register_whole(
-    nic: &dyn Nic,
-    adapter: &str,
-    pool: &Arc<Pool>,
-    device: Option<&dyn Device>,
-    writable: bool,
-) -> Result<Registered> {
-    let space = pool.regions()[0].space;
-    let ranges = registration::ranges(pool, space);
-    let registered = Registered::new(nic, pool, ranges[0].clone(), device.filter(|_| space == Space::Gpu), writable);
-    let remedy = if space == Space::Gpu {
-        ""
-    } else {
-        ", or lower `staging_bytes`, or free the pool's pages with path \"packed\""
-    };
-    registered.map_err(|cause| registration::refusal(adapter, &ranges, space, &cause, remedy))
 }

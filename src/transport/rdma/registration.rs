@@ -1,7 +1,7 @@
 //! Registering memory with an adapter: in windows, and with errors that say what to do.
 
-use super::nic::{Key, Memory, Nic, Region};
-use crate::copy::Device;
+use super::nic::{Key, Region};
+use super::registrar::Registrar;
 use crate::error::error;
 use crate::memory::{Pool, Segment, Space};
 use crate::{Code, Error, Result};
@@ -19,23 +19,18 @@ const MOST_WINDOWS: u64 = 16 << 10;
 pub(super) struct Registered {
     pub handle: *mut c_void,
     pub key: Key,
-    release: Option<Box<dyn FnOnce() -> bool>>,
-    pub pool: Arc<Pool>,
+    release: Option<Box<dyn FnOnce() -> bool + Send + Sync>>,
+    pool: Arc<Pool>,
 }
 
+// SAFETY: the handle is only passed back to its library, which lets any thread use and release a registration.
+unsafe impl Send for Registered {}
+// SAFETY: likewise.
+unsafe impl Sync for Registered {}
+
 impl Registered {
-    /// `range` lies within regions of `pool`. `gpu` is given for GPU memory alone.
-    pub fn new(
-        nic: &dyn Nic,
-        pool: &Arc<Pool>,
-        range: Range<u64>,
-        gpu: Option<&dyn Device>,
-        writable: bool,
-    ) -> Result<Self> {
-        let gpu = gpu.map(|device| (device.ordinal(), device.share_with_adapters(range.clone(), true)));
-        // SAFETY: the result keeps the pool, and the engine's own pool outlives the fabric.
-        let Region { handle, key, release } = unsafe { nic.register(&Memory { range, gpu, writable })? };
-        Ok(Self { handle, key, release: Some(release), pool: pool.clone() })
+    pub fn new(Region { handle, key, release }: Region, pool: Arc<Pool>) -> Self {
+        Self { handle, key, release: Some(release), pool }
     }
 
     /// Returns whether the adapter has let go of the memory. If not, the memory is never freed.
@@ -59,7 +54,7 @@ impl Drop for Registered {
 pub(super) fn host_staging(bytes: u64) -> Result<Arc<Pool>> {
     let staging = Segment::new(bytes as usize)?.into_pool();
     let start = std::ptr::with_exposed_provenance_mut(staging.regions()[0].address as usize);
-    // Otherwise registering would fault the pages in, on the thread that all links share.
+    // Otherwise registering would fault the pages in, under a lock that other links wait for.
     // SAFETY: the mapping is ours, and the advice changes no content.
     let _ = unsafe { rustix::mm::madvise(start, bytes as usize, rustix::mm::Advice::LinuxPopulateWrite) };
     Ok(staging)
@@ -81,10 +76,10 @@ pub(super) fn ranges(pool: &Pool, space: Space) -> Vec<Range<u64>> {
 
 /// Registers every byte of `ranges`, or none. Where the adapter refuses a window, it is offered smaller ones.
 pub(super) fn in_windows(
-    nic: &dyn Nic,
+    registrar: &Registrar,
     pool: &Arc<Pool>,
     ranges: &[Range<u64>],
-    gpu: Option<&dyn Device>,
+    space: Space,
 ) -> Result<Vec<Registered>> {
     let (mut window, mut registered) = (LARGEST_WINDOW, Vec::new());
     let smallest = SMALLEST_WINDOW.max(bytes(ranges) / MOST_WINDOWS);
@@ -92,8 +87,11 @@ pub(super) fn in_windows(
         let mut start = range.start;
         while start < range.end {
             let end = range.end.min((start / window + 1) * window);
-            match Registered::new(nic, pool, start..end, gpu, false) {
-                Ok(one) => (start, ()) = (end, registered.push(one)),
+            match registrar.register(pool, start..end, space, false) {
+                Ok(one) => {
+                    registered.push(one);
+                    start = end;
+                }
                 Err(error) if error.code() == Code::System || window / 2 < smallest => return Err(error),
                 Err(_) => window /= 2,
             }

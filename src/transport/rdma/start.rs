@@ -1,9 +1,10 @@
 //! Start-up on the fabric's thread: opens the adapters, tries what links will need, and registers the pool.
 
 use super::face::Face;
-use super::nic::{Adapters, Span, Verb};
-use super::rail::{Flight, PROBE_BYTES, Purpose, Rail};
-use super::registration::{self, Pages, host_staging};
+use super::gpudirect::GpuDirect;
+use super::nic::Adapters;
+use super::rail::{PROBE_BYTES, Rail};
+use super::registration::{self, Pages, Registered, host_staging};
 use super::{Options, efa, roce};
 use crate::Result;
 use crate::copy::Device;
@@ -12,14 +13,11 @@ use crate::memory::{Pool, Space};
 use crate::plan::{Path, Transport};
 use crate::topology::Topology;
 use std::ops::Range;
-use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 /// Half of what an EFA adapter maps for all its users together.
 const MOST_PAGES: u64 = 12 << 20;
 const ROOM_FOR_LINKS: usize = 8;
-const TRIAL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What the operator is told.
 #[derive(Default)]
@@ -33,22 +31,39 @@ pub(crate) struct Account {
 /// Returns the rails, what peers are told of them, and what the operator is.
 pub(super) fn open(
     options: &Options,
-    topology: &Topology,
+    topology: Topology,
     pool: &Arc<Pool>,
-    device: Option<&dyn Device>,
+    device: Option<&Arc<dyn Device>>,
 ) -> Result<(Vec<Rail>, Face, Account)> {
     // The libraries call CUDA themselves, and would otherwise make a context on GPU 0.
     let gpu = device.map(|device| device.make_current().and_then(|()| device.pci_address())).transpose()?;
     let back_end = if options.transport == Transport::Efa { efa::open } else { roce::open };
-    let Adapters { provider, library, rails, gpu_direct, mut warnings } = back_end(options, topology, gpu.as_deref())?;
+    let adapters = back_end(options, &topology, gpu.as_deref())?;
+    let (mut rails, face, account) = ready(options, adapters, pool, device)?;
+    for rail in &mut rails {
+        rail.self_test.carrier = topology.carrier(&rail.placement.name);
+    }
+    Ok((rails, face, account))
+}
+
+pub(super) fn ready(
+    options: &Options,
+    Adapters { provider, library, rails, gpu_direct, gpu_accesses, mut warnings }: Adapters,
+    pool: &Arc<Pool>,
+    device: Option<&Arc<dyn Device>>,
+) -> Result<(Vec<Rail>, Face, Account)> {
     let scratch = host_staging(PROBE_BYTES)?;
-    let rails = rails.into_iter().map(|(placement, nic)| Rail::new(placement, nic, &scratch));
+    let rails = rails.into_iter().map(|(placement, nic)| Rail::new(placement, nic, device.cloned(), &scratch));
     let mut rails = rails.collect::<Result<Vec<_>>>()?;
 
-    let gpu_direct = gpu_direct.and_then(|()| try_gpu(&mut rails, device));
-    let (registered, notes) = register_pool(options, &mut rails, pool, device, &gpu_direct, &mut warnings)?;
+    let gpu = gpu_direct.and_then(|()| {
+        let device = device.ok_or_else(|| error!(Unavailable, "the agent has no GPU"))?;
+        let gpu = GpuDirect { device: &**device, accesses: &gpu_accesses };
+        keep_gpu_direct(&gpu, &mut rails, options, &mut warnings).map(|()| gpu)
+    });
+    let (registered, notes) = register_pool(options, &mut rails, pool, &gpu, &mut warnings)?;
 
-    let face = Face::new(provider, &rails, gpu_direct, registered, pool);
+    let face = Face::new(provider, &rails, gpu.map(drop), registered, pool);
     let emulated: Vec<_> = face.emulated().collect();
     warnings.iter().chain(&emulated).for_each(|warning| tracing::warn!("{warning:?}"));
     let adapters: Vec<_> = rails.iter().map(|rail| rail.placement.to_string()).collect();
@@ -59,20 +74,49 @@ pub(super) fn open(
     Ok((rails, face, Account { line, warnings }))
 }
 
+/// Leaves out the rails that cannot reach GPU memory. It fails, and keeps them all for staging through the host, if no
+/// near rail can, or if the user has named one that cannot.
+fn keep_gpu_direct(
+    gpu: &GpuDirect<'_>,
+    rails: &mut Vec<Rail>,
+    options: &Options,
+    warnings: &mut Vec<String>,
+) -> Result<()> {
+    let results = gpu.try_rails(rails)?;
+    let near = || rails.iter().zip(&results).filter(|(rail, _)| rail.placement.near).map(|(_, result)| result);
+    if !options.adapters.is_empty() || near().all(Result::is_err) {
+        near().try_for_each(Result::clone)?;
+    }
+    if results.iter().all(Result::is_err) {
+        return results[0].clone();
+    }
+    leave_out(rails, results, warnings);
+    Ok(())
+}
+
+/// Keeps the rails whose result is good, and returns those results.
+fn leave_out<T>(rails: &mut Vec<Rail>, results: Vec<Result<T>>, warnings: &mut Vec<String>) -> Vec<T> {
+    let mut works = results.iter().map(Result::is_ok);
+    rails.retain(|_| works.next() == Some(true));
+    let remedy = "mend that, or name the other adapters in `adapters`";
+    let warn = |cause| warnings.push(format!("an adapter is left out: {cause}; {remedy}"));
+    results.iter().filter_map(|result| result.as_ref().err()).for_each(warn);
+    results.into_iter().flatten().collect()
+}
+
 /// Returns whether the pool's host memory is registered and its GPU memory, and that in words.
 fn register_pool(
     options: &Options,
-    rails: &mut [Rail],
+    rails: &mut Vec<Rail>,
     pool: &Arc<Pool>,
-    device: Option<&dyn Device>,
-    gpu_direct: &Result<()>,
+    gpu: &Result<GpuDirect<'_>>,
     warnings: &mut Vec<String>,
 ) -> Result<([Result<()>; 2], Vec<String>)> {
     // Held while the pool registers, so that the pool leaves room for links.
     let trial = host_staging(options.staging_bytes)?;
-    let mut room = rails.iter_mut().map(|rail| rail.open_window(&trial, None, false)).collect::<Result<Vec<_>>>()?;
-    for rail in rails.iter_mut().filter(|_| options.path == Path::Auto && !pool.regions().is_empty()) {
-        room.extend((1..ROOM_FOR_LINKS).map_while(|_| rail.open_window(&trial, None, false).ok()));
+    let mut room = rails.iter().map(|rail| rail.registrar.open_window(&trial, false)).collect::<Result<Vec<_>>>()?;
+    for rail in rails.iter().filter(|_| options.path == Path::Auto && !pool.regions().is_empty()) {
+        room.extend((1..ROOM_FOR_LINKS).map_while(|_| rail.registrar.open_window(&trial, false).ok()));
     }
     let (mut registered, mut notes) = ([Ok(()), Ok(())], Vec::new());
     for (space, registered) in [Space::Host, Space::Gpu].into_iter().zip(&mut registered) {
@@ -81,20 +125,21 @@ fn register_pool(
         if ranges.is_empty() {
             continue;
         }
-        *registered = match (gpu_direct, space) {
+        *registered = match (gpu, space) {
             (Err(cause), Space::Gpu) => {
                 Err(error!(Unavailable, "without GPUDirect it is staged through the host: {cause}"))
             }
             _ if options.path == Path::Packed => Err(error!(Unavailable, "its agent has path \"packed\"")),
-            (_, Space::Gpu) => Ok(register(rails, pool, &ranges, device)?),
-            _ => check_pages(&ranges, options.path).and_then(|()| register(rails, pool, &ranges, None)),
+            (Ok(gpu), Space::Gpu) => Ok(register(rails, warnings, |rail| on_gpu(gpu, rail, pool, &ranges))?),
+            _ => check_pages(&ranges, options.path)
+                .and_then(|()| register(rails, warnings, |rail| on_host(rail, pool, &ranges))),
         };
         match registered {
             Ok(()) => notes.push(format!("{memory} are registered")),
             Err(cause) if options.path == Path::Direct => {
                 return Err(cause.clone().within("path \"direct\" is not available"));
             }
-            Err(_) if options.path == Path::Packed && (space == Space::Host || gpu_direct.is_ok()) => {
+            Err(_) if options.path == Path::Packed && (space == Space::Host || gpu.is_ok()) => {
                 notes.push(format!("{memory} take the packed path, as asked"));
             }
             Err(cause) => warnings.push(format!("{memory} take the packed path: {cause}")),
@@ -119,50 +164,34 @@ fn check_pages(ranges: &[Range<u64>], path: Path) -> Result<()> {
     Ok(())
 }
 
-/// On every rail, or on none.
+/// On every near rail, or on none. A far rail that refuses the pool is left out.
 pub(super) fn register(
-    rails: &mut [Rail],
-    pool: &Arc<Pool>,
-    ranges: &[Range<u64>],
-    gpu: Option<&dyn Device>,
+    rails: &mut Vec<Rail>,
+    warnings: &mut Vec<String>,
+    on_rail: impl Fn(&mut Rail) -> Result<Vec<Registered>>,
 ) -> Result<()> {
-    let on_rail = |rail: &Rail| {
-        registration::in_windows(&*rail.nic, pool, ranges, gpu).map_err(|cause| {
-            let packed = ", or set path \"packed\", which registers no pool";
-            let Some(device) = gpu else {
-                return registration::refusal(&rail.placement.name, ranges, Space::Host, &cause, packed);
-            };
-            let remedy = format!("; it comes from {}; allocate it with cudaMalloc{packed}", device.allocator(ranges));
-            registration::refusal(&rail.placement.name, ranges, Space::Gpu, &cause, &remedy)
-        })
-    };
-    let windows = rails.iter().map(on_rail).collect::<Result<Vec<_>>>()?;
-    rails.iter_mut().zip(windows).for_each(|(rail, windows)| rail.pool.extend(windows.into_iter().map(Rc::new)));
+    let mut results = Vec::new();
+    for (index, rail) in rails.iter_mut().enumerate() {
+        match on_rail(rail) {
+            Err(error) if rail.placement.near || index == 0 => return Err(error),
+            result => results.push(result),
+        }
+    }
+    let windows = leave_out(rails, results, warnings);
+    rails.iter_mut().zip(windows).for_each(|(rail, windows)| rail.pool.extend(windows.into_iter().map(Arc::new)));
     Ok(())
 }
 
-/// Has each adapter read GPU memory from itself, since UCX accepts a registration that the adapter cannot use.
-fn try_gpu(rails: &mut [Rail], device: Option<&dyn Device>) -> Result<()> {
-    let device = device.ok_or_else(|| error!(Unavailable, "the agent has no GPU"))?;
-    let memory = device.alloc(2 << 20)?;
-    device.show_adapters_writes()?;
-    for rail in rails {
-        ensure!(rail.nic.abilities().on_device[Verb::Read as usize], Unavailable, "the adapters' reads are emulated");
-        let (window, address) = (Rc::new(rail.open_window(&memory, Some(device), false)?), rail.nic.address().to_vec());
-        let (peer, start) = (rail.nic.connect(&address)?, window.key.range.start);
-        let span = Span { local: start, remote: start + PROBE_BYTES, len: PROBE_BYTES };
-        let (deadline, mut posted, mut landed) = (Instant::now() + TRIAL_TIMEOUT, false, Vec::new());
-        while landed.is_empty() && Instant::now() < deadline {
-            let (peer, local) = (peer.clone(), window.clone());
-            let flight = Flight { purpose: Purpose::Trial, verb: Verb::Read, span, peer, local, _access: None };
-            posted = posted || rail.post(flight, &window.key)?;
-            if !rail.poll(&mut landed) {
-                std::thread::sleep(Duration::from_micros(100));
-            }
-        }
-        rail.nic.abort(&peer);
-        let result = landed.pop().map_or_else(|| Err(error!(Unavailable, "it did not finish")), |(_, result)| result);
-        result.map_err(|cause| cause.within(format_args!("a trial read of GPU memory on {}", rail.placement.name)))?;
-    }
-    Ok(())
+const OR_PACK: &str = ", or set path \"packed\", which registers no pool";
+
+pub(super) fn on_host(rail: &Rail, pool: &Arc<Pool>, ranges: &[Range<u64>]) -> Result<Vec<Registered>> {
+    registration::in_windows(&rail.registrar, pool, ranges, Space::Host)
+        .map_err(|cause| registration::refusal(&rail.placement.name, ranges, Space::Host, &cause, OR_PACK))
+}
+
+fn on_gpu(gpu: &GpuDirect<'_>, rail: &mut Rail, pool: &Arc<Pool>, ranges: &[Range<u64>]) -> Result<Vec<Registered>> {
+    gpu.register(rail, pool, ranges).map_err(|cause| {
+        let remedy = format!("; it comes from {}; allocate it with cudaMalloc{OR_PACK}", gpu.device.allocator(ranges));
+        registration::refusal(&rail.placement.name, ranges, Space::Gpu, &cause, &remedy)
+    })
 }

@@ -134,7 +134,7 @@ fn libfabrics_structs_and_constants_match_its_headers() {
 fn ucxs_structs_and_constants_match_its_headers() {
     use kvferry_ucx_sys::*;
     let structs = structs! {
-        ucp_params_t { field_mask features }
+        ucp_params_t { field_mask features request_size request_init request_cleanup tag_sender_mask mt_workers_shared }
         ucp_worker_params_t { field_mask thread_mode }
         ucp_mem_map_params_t { field_mask address length flags prot memory_type }
         ucp_err_handler_t { cb arg }

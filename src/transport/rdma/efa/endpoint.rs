@@ -1,36 +1,31 @@
-//! One adapter through libfabric: a domain, and one endpoint that reaches every peer.
+//! One adapter through libfabric: one endpoint that reaches every peer.
 //!
 //! No operation carries an immediate or needs a posted receive. So peers add nothing to the completion queue, which
 //! cannot overrun while our own operations stay within its size.
 
-use super::objects::{Info, Object, in_words, outcome};
+use super::domain::Domain;
+use super::objects::{Object, in_words, outcome};
 use super::peers::Peers;
-use super::{Libfabric, environment, status};
+use super::{Libfabric, status};
 use crate::error::{ensure, error};
 use crate::transport::rdma::link::unanswered;
-use crate::transport::rdma::nic::{Abilities, Key, Memory, Nic, Operation, Peer, Region, Rest, Verb};
+use crate::transport::rdma::nic::{self, Abilities, Nic, Operation, Peer, Rest, Verb};
 use crate::{Error, Provider, Result};
 use kvferry_libfabric_sys::*;
-use std::cell::{Cell, UnsafeCell};
+use std::cell::UnsafeCell;
 use std::ffi::{c_int, c_void};
 use std::mem::zeroed;
-use std::os::fd::AsRawFd;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// Fields close in the order that they are declared.
-struct Domain {
-    domain: Object<fid_domain>,
-    fabric: Object<fid_fabric>,
-}
-
 pub(super) struct Endpoint {
     ep: Object<fid_ep>,
     peers: Peers,
     cq: Object<fid_cq>,
     eq: Object<fid_eq>,
-    domain: Rc<Domain>,
+    domain: Arc<Domain>,
     /// One for each operation in flight, since `efa-direct` writes to it.
     contexts: Box<[UnsafeCell<fi_context2>]>,
     library: Libfabric,
@@ -38,35 +33,21 @@ pub(super) struct Endpoint {
     address: Vec<u8>,
     abilities: Abilities,
     largest: u64,
-    hmem: bool,
-    virtual_addresses: bool,
-    /// For a provider that lets us choose the keys.
-    next_key: Cell<u64>,
     /// Operations that `abort` has ended.
     aborted: Vec<usize>,
 }
 
+// SAFETY: the contexts are scratch space of the endpoint, which moves with them.
+unsafe impl Send for Endpoint {}
+
 impl Endpoint {
     /// Sets `gpu_direct` to an error if the provider would copy GPU memory through the host.
-    pub fn open(library: Libfabric, info: &Info, provider: Provider, gpu_direct: &mut Result<()>) -> Result<Self> {
+    pub fn open(domain: Arc<Domain>, provider: Provider, gpu_direct: &mut Result<()>) -> Result<Self> {
+        let (library, info) = (domain.library, &domain.info);
         let check = |call, code| outcome(library, call, code);
-        ensure!(
-            provider != Provider::Efa
-                || !environment::forces_device_rdma()
-                || !Info::list(library, Provider::EfaDirect, false).is_empty(),
-            Config,
-            "FI_EFA_USE_DEVICE_RDMA=1 would make libfabric abort the process if the adapter cannot read; unset it, as \
-             the adapter's reads are used wherever it has them"
-        );
         // SAFETY: each call gets live objects and zeroed attributes, and the fields' order closes children first.
         unsafe {
             let raw = &*info.raw;
-            let fabric =
-                Object::open(library, "fi_fabric", |out| (library.api.fi_fabric)(raw.fabric_attr, out, null_mut()))?;
-            let domain = Object::open(library, "fi_domain", |out| {
-                ((*(*fabric.0).ops).domain)(fabric.0, info.raw, out, null_mut())
-            })?;
-            let domain = Rc::new(Domain { domain, fabric });
             let (parent, fabric) = (domain.domain.0, domain.fabric.0);
             let (ops, depth) = (&*(*parent).ops, (*raw.tx_attr).size);
 
@@ -105,7 +86,7 @@ impl Endpoint {
             Ok(Self {
                 largest: option(&ep, FI_OPT_MAX_RMA_SIZE).unwrap_or((*raw.ep_attr).max_msg_size) as u64,
                 ep,
-                peers: Peers::new(av, provider),
+                peers: Peers::new(av, provider, library.version),
                 cq,
                 eq,
                 domain,
@@ -114,9 +95,6 @@ impl Endpoint {
                 provider,
                 address,
                 abilities: Abilities { on_device, abortable: false },
-                hmem: info.has_hmem(),
-                virtual_addresses: (*raw.domain_attr).mr_mode & FI_MR_VIRT_ADDR != 0,
-                next_key: Cell::new(1),
                 aborted: Vec::new(),
             })
         }
@@ -164,6 +142,10 @@ fn option<T: bytemuck::Pod>(ep: &Object<fid_ep>, option: c_int) -> Option<T> {
 }
 
 impl Nic for Endpoint {
+    fn domain(&self) -> Arc<dyn nic::Domain> {
+        self.domain.clone()
+    }
+
     fn address(&self) -> &[u8] {
         &self.address
     }
@@ -178,45 +160,6 @@ impl Nic for Endpoint {
 
     fn largest(&self) -> u64 {
         self.largest
-    }
-
-    unsafe fn register(&self, Memory { range, gpu, writable }: &Memory) -> Result<Region> {
-        let (start, len) = (range.start, (range.end - range.start) as usize);
-        let plain = iovec { iov_base: with_exposed_provenance_mut(start as usize), iov_len: len };
-        let dmabuf = gpu.as_ref().and_then(|(_, dmabuf)| dmabuf.as_ref()).map(|dmabuf| fi_mr_dmabuf {
-            fd: dmabuf.file.as_raw_fd(),
-            offset: start - dmabuf.address,
-            len,
-            base_addr: with_exposed_provenance_mut(dmabuf.address as usize),
-        });
-        ensure!(
-            gpu.is_none() || self.hmem || dmabuf.is_some(),
-            Unavailable,
-            "the GPU's driver does not export it as a dma-buf, and libfabric has no other way to it"
-        );
-        let ordinal = gpu.as_ref().map(|(ordinal, _)| *ordinal).filter(|_| self.hmem);
-        // SAFETY: the attributes point to the locals above, and the caller keeps the memory. The region keeps the domain.
-        unsafe {
-            let attr = fi_mr_attr {
-                mr_iov: dmabuf.as_ref().map_or((&raw const plain).cast(), |dmabuf| std::ptr::from_ref(dmabuf).cast()),
-                iov_count: 1,
-                access: FI_READ | FI_WRITE | FI_REMOTE_READ | if *writable { FI_REMOTE_WRITE } else { 0 },
-                requested_key: self.next_key.replace(self.next_key.get() + 1),
-                iface: if ordinal.is_some() { FI_HMEM_CUDA } else { 0 },
-                device: ordinal.unwrap_or(0).into(),
-                ..zeroed()
-            };
-            let (domain, flags) = (self.domain.clone(), if dmabuf.is_some() { FI_MR_DMABUF } else { 0 });
-            let regattr = (*(*domain.domain.0).mr).regattr;
-            let mr =
-                Object::open(self.library, "fi_mr_regattr", |out| regattr(domain.domain.fid(), &attr, flags, out))?;
-            let fid_mr { mem_desc: handle, key, .. } = *mr.0;
-            // The adapter's keys have 32 bits.
-            ensure!(gpu.is_none() || key >> 32 == 0, Unavailable, "libfabric would copy it through the host");
-            let origin = if self.virtual_addresses { 0 } else { start };
-            let release = Box::new(move || (mr.close(), domain).0);
-            Ok(Region { handle, key: Key { range: range.clone(), origin, bytes: key.to_le_bytes().into() }, release })
-        }
     }
 
     fn connect(&mut self, address: &[u8]) -> Result<Peer> {
@@ -293,5 +236,13 @@ impl Nic for Endpoint {
             _ if self.abilities.on_device == [true; 2] => Duration::from_millis(20),
             _ => Duration::from_micros(500),
         })
+    }
+
+    fn reopen(self: Box<Self>) -> Result<Box<dyn Nic>> {
+        let (domain, provider, known) = (self.domain.clone(), self.provider, self.peers.known());
+        drop(self);
+        let mut fresh = Self::open(domain, provider, &mut Ok(()))?;
+        fresh.peers.restore(known);
+        Ok(Box::new(fresh))
     }
 }

@@ -1,6 +1,6 @@
 //! The settings at which libfabric's EFA provider calls `abort()`, which nothing can catch.
 
-use super::Libfabric;
+use super::{Libfabric, verbs};
 use crate::Result;
 use crate::error::ensure;
 use std::ffi::c_int;
@@ -39,24 +39,31 @@ fn boolean(value: &str) -> Option<bool> {
     }
 }
 
-/// AWS's guides set this to 1, which aborts on adapters that cannot read.
-pub(super) fn forces_device_rdma() -> bool {
-    std::env::var("FI_EFA_USE_DEVICE_RDMA").is_ok_and(|value| boolean(&value) == Some(true))
+/// AWS's guides and images set this to 1, which aborts on adapters that cannot read.
+pub(super) fn check_device_rdma(libfabric: Libfabric) -> Result<()> {
+    ensure!(
+        switch("FI_EFA_USE_DEVICE_RDMA") != Some(true) || verbs::adapters_read(libfabric) == Some(true),
+        Config,
+        "FI_EFA_USE_DEVICE_RDMA=1 would make libfabric abort the process, since the adapters have no RDMA reads; unset \
+         it, as reads are used wherever the adapters have them"
+    );
+    Ok(())
+}
+
+/// libfabric heeds this only for the dma-bufs that it exports itself.
+pub(super) fn forbids_dma_buf() -> bool {
+    switch("FI_HMEM_CUDA_USE_DMABUF") == Some(false)
+}
+
+fn switch(name: &str) -> Option<bool> {
+    boolean(&std::env::var(name).ok()?)
 }
 
 /// On an old kernel or rdma-core, the provider aborts at the process's next `fork`. A library cannot safely set the
 /// variable that prevents that, since other threads may be reading the environment.
 pub(super) fn check_fork(libfabric: Libfabric) -> Result<()> {
-    const IBV_FORK_DISABLED: c_int = 0;
-    type Query = unsafe extern "C" fn() -> c_int;
-    // The order in which libfabric's own calls are bound.
-    let scopes = [&libloading::os::unix::Library::this(), &libfabric.library];
-    // SAFETY: this is the call's type, and it only asks.
-    let status =
-        scopes.iter().find_map(|scope| unsafe { scope.get::<Query>("ibv_is_fork_initialized").ok().map(|ask| ask()) });
     ensure!(
-        status.is_some_and(|status| status != IBV_FORK_DISABLED)
-            || asks_for_fork_safety(&|name| std::env::var(name).ok()),
+        verbs::survives_fork(libfabric) || asks_for_fork_safety(&|name| std::env::var(name).ok()),
         Config,
         "the kernel is older than 5.13 or rdma-core older than 35, so libfabric would abort the process at its next \
          fork; set FI_EFA_FORK_SAFE=1"

@@ -1,17 +1,20 @@
 //! The `efa` transport's back end: libfabric's reliable datagram endpoints, one for each adapter.
 
+mod domain;
 mod endpoint;
 mod environment;
 mod objects;
 mod peers;
 mod status;
+mod verbs;
 
 use super::Options;
 use super::library::{Loaded, Wanted};
-use super::nic::{Adapters, Placement};
+use super::nic::{Adapters, GpuAccess, Placement};
 use crate::error::{ensure, error};
 use crate::topology::{Choice, Family, Topology};
 use crate::{Provider, Result};
+use domain::Domain;
 use endpoint::Endpoint;
 use kvferry_libfabric_sys::Api;
 use objects::Info;
@@ -37,8 +40,8 @@ pub(super) fn library() -> Result<Libfabric> {
     let (version, api) =
         unsafe { Api::new(&library).map(|api| ((api.fi_version)(), api)) }.map_err(|cause| WANTED.is_another(cause))?;
     let symbol = api.fi_version as _;
-    // 1.20 brought dma-buf registration.
-    let loaded = WANTED.accept((library, api), symbol, (version >> 16, version & 0xffff), (1, 20))?;
+    // 1.21 is the first whose shared memory can be turned off.
+    let loaded = WANTED.accept((library, api), symbol, (version >> 16, version & 0xffff), (1, 21))?;
     Ok(LOADED.get_or_init(|| loaded))
 }
 
@@ -50,17 +53,16 @@ pub(super) fn open(options: &Options, topology: &Topology, gpu: Option<&str>) ->
         let (placements, addresses): (Vec<_>, Vec<_>) = super::stand_ins(&options.adapters)?.into_iter().unzip();
         let mut adapters = Adapters::on_tcp(&library.description);
         adapters.open_each(placements, named, |index, _| {
-            Ok(Box::new(Endpoint::open(
-                library,
-                &Info::tcp_at(library, addresses[index])?,
-                Provider::Tcp,
-                &mut gpu_direct,
-            )?))
+            let domain = Domain::open(library, &Info::tcp_at(library, addresses[index])?)?;
+            Ok(Box::new(Endpoint::open(domain, Provider::Tcp, &mut gpu_direct)?))
         })?;
         return Ok(adapters);
     }
     let (provider, infos) = discover(library, options.provider, gpu.is_some())?;
     environment::check_fork(library)?;
+    if provider == Provider::Efa {
+        environment::check_device_rdma(library)?;
+    }
     // `efa-direct` never touches the bytes, so a dma-buf needs no CUDA in libfabric.
     if provider == Provider::Efa && !infos[0].has_hmem() {
         gpu_direct = Err(error!(Unavailable, "provider efa of {} has no CUDA support", library.description));
@@ -71,11 +73,21 @@ pub(super) fn open(options: &Options, topology: &Topology, gpu: Option<&str>) ->
     adapters.open_each(placements, named, |_, placement| {
         let info = names.iter().position(|name| *name == placement.name).map(|index| &infos[index]);
         let info = info.ok_or_else(|| error!(Config, "libfabric has only {}; mend `adapters`", names.join(", ")))?;
-        Ok(Box::new(
-            Endpoint::open(library, info, provider, &mut gpu_direct).map_err(super::registration::with_limits)?,
-        ))
+        let opened = Domain::open(library, info).and_then(|domain| Endpoint::open(domain, provider, &mut gpu_direct));
+        Ok(Box::new(opened.map_err(super::registration::with_limits)?))
     })?;
-    Ok(Adapters { gpu_direct, ..adapters })
+    let gpu_accesses = gpu_accesses(infos[0].has_hmem(), environment::forbids_dma_buf());
+    if gpu_accesses.is_empty() {
+        let library = &library.description;
+        gpu_direct = Err(error!(Unavailable, "FI_HMEM_CUDA_USE_DMABUF is off, and {library} has no CUDA support"));
+    }
+    Ok(Adapters { gpu_direct, gpu_accesses, ..adapters })
+}
+
+/// A kernel before 5.12 exports dma-bufs and cannot register them, so peer memory comes after them.
+fn gpu_accesses(hmem: bool, forbids_dma_buf: bool) -> Vec<GpuAccess> {
+    let dma_bufs = [GpuAccess::PcieDmaBuf, GpuAccess::DmaBuf].into_iter().filter(|_| !forbids_dma_buf);
+    dma_bufs.chain(hmem.then_some(GpuAccess::Library)).collect()
 }
 
 /// `efa-direct` comes first, since it has no protocol of its own and so nothing that it could emulate.

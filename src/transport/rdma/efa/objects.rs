@@ -1,7 +1,7 @@
 //! libfabric's objects, each freed when it is dropped.
 
 use super::Libfabric;
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::transport::rdma::library::text;
 use crate::{Provider, Result};
 use kvferry_libfabric_sys::*;
@@ -15,19 +15,29 @@ pub(super) struct Info {
     pub raw: *mut fi_info,
 }
 
+// SAFETY: nothing changes an entry once it is found.
+unsafe impl Send for Info {}
+// SAFETY: likewise.
+unsafe impl Sync for Info {}
+
 impl Info {
     /// With `hmem`, only those that take CUDA memory.
     pub fn list(library: Libfabric, provider: Provider, hmem: bool) -> Vec<Self> {
-        Self::find(library, provider, hmem, None)
+        // Without unsolicited write receives, an adapter has `efa-direct` only for those who agree that an immediate
+        // takes a posted receive. We send none. Where it is not needed, agreeing would change the queue pair.
+        let modes: &[u64] =
+            if provider == Provider::EfaDirect { &[FI_CONTEXT2, FI_CONTEXT2 | FI_RX_CQ_DATA] } else { &[0] };
+        let mut lists = modes.iter().map(|&mode| Self::find(library, provider, mode, hmem, None));
+        lists.find(|list| !list.is_empty()).unwrap_or_default()
     }
 
     /// The `tcp` provider on one of this host's addresses.
     pub fn tcp_at(library: Libfabric, address: IpAddr) -> Result<Self> {
-        let found = Self::find(library, Provider::Tcp, false, CString::new(address.to_string()).ok().as_deref());
+        let found = Self::find(library, Provider::Tcp, 0, false, CString::new(address.to_string()).ok().as_deref());
         found.into_iter().next().ok_or_else(|| error!(Unavailable, "libfabric has no tcp provider; check FI_PROVIDER"))
     }
 
-    fn find(library: Libfabric, provider: Provider, hmem: bool, source: Option<&CStr>) -> Vec<Self> {
+    fn find(library: Libfabric, provider: Provider, mode: u64, hmem: bool, source: Option<&CStr>) -> Vec<Self> {
         let (node, flags) = source.map_or((null(), 0), |source| (source.as_ptr(), FI_SOURCE));
         let (major, minor) = library.version.min((2, 0));
         let (name, fabric): (&CStr, Option<&CStr>) = match provider {
@@ -40,7 +50,7 @@ impl Info {
             let hints = Self::copy(library, null());
             let Some(raw) = hints.raw.as_mut() else { return Vec::new() };
             raw.caps = FI_MSG | FI_RMA | FI_LOCAL_COMM | FI_REMOTE_COMM | if hmem { FI_HMEM } else { 0 };
-            raw.mode = if provider == Provider::EfaDirect { FI_CONTEXT2 } else { 0 };
+            raw.mode = mode;
             (*raw.ep_attr).r#type = FI_EP_RDM;
             (*raw.domain_attr).threading = FI_THREAD_DOMAIN;
             (*raw.domain_attr).mr_mode =
@@ -66,6 +76,13 @@ impl Info {
         Self { library, raw: unsafe { (library.api.fi_dupinfo)(entry) } }
     }
 
+    pub fn duplicate(&self) -> Result<Self> {
+        // SAFETY: the entry is live.
+        let copy = unsafe { Self::copy(self.library, self.raw) };
+        ensure!(!copy.raw.is_null(), System, "fi_dupinfo failed with ENOMEM");
+        Ok(copy)
+    }
+
     pub fn adapter(&self) -> String {
         // SAFETY: an entry from `fi_getinfo` has every attribute.
         let domain = unsafe { text((*(*self.raw).domain_attr).name) };
@@ -87,6 +104,12 @@ impl Drop for Info {
 
 /// An object whose first field is its [`fid`].
 pub(super) struct Object<T>(pub *mut T);
+
+// SAFETY: libfabric ties no object to a thread. Its data calls are made only through an `Endpoint`, which one thread has
+// at a time, and its control calls are thread safe.
+unsafe impl<T> Send for Object<T> {}
+// SAFETY: likewise.
+unsafe impl<T> Sync for Object<T> {}
 
 impl<T> Object<T> {
     /// # Safety

@@ -9,12 +9,20 @@ use crate::transport::rdma::nic::Peer;
 use crate::{Provider, Result};
 use kvferry_libfabric_sys::fid_av;
 use std::collections::HashMap;
-use std::rc::Rc;
+use std::sync::Arc;
+
+/// An address starts with the GID and the number of the queue pair, which a restarted process may get again.
+const GID_AND_QUEUE_PAIR: usize = 18;
+/// Before this version, removing the older of two entries that start alike corrupts the table, and the process crashes
+/// when the newer is removed.
+const REMOVES_IN_ANY_ORDER: (u32, u32) = (2, 6);
 
 pub(super) struct Peers {
     av: Object<fid_av>,
     provider: Provider,
+    removes_in_any_order: bool,
     entries: HashMap<u64, Entry>,
+    insertions: u64,
     next_peer: u64,
     /// The operations that wait for each handshake.
     held: HashMap<u64, Vec<usize>>,
@@ -25,12 +33,23 @@ struct Entry {
     address: Vec<u8>,
     /// What libfabric knows it by.
     number: Option<u64>,
+    /// How many insertions came before its last.
+    inserted: u64,
     needs_handshake: bool,
 }
 
 impl Peers {
-    pub fn new(av: Object<fid_av>, provider: Provider) -> Self {
-        Self { av, provider, entries: HashMap::new(), next_peer: 0, held: HashMap::new() }
+    pub fn new(av: Object<fid_av>, provider: Provider, version: (u32, u32)) -> Self {
+        let removes_in_any_order = version >= REMOVES_IN_ANY_ORDER;
+        Self {
+            av,
+            provider,
+            removes_in_any_order,
+            entries: HashMap::new(),
+            insertions: 0,
+            next_peer: 0,
+            held: HashMap::new(),
+        }
     }
 
     /// `address` has the provider's length. Inserting a known one would give its old number, so links share the entry.
@@ -38,21 +57,67 @@ impl Peers {
         let known = self.entries.values().find(|entry| entry.address == address).map(|entry| entry.peer.clone());
         let peer = known.unwrap_or_else(|| {
             if self.provider == Provider::EfaDirect {
-                let unused = self.entries.extract_if(|_, entry| Rc::strong_count(&entry.peer) == 1);
-                unused.for_each(|(_, mut entry)| entry.remove(&self.av));
+                self.forget_unused();
             }
-            self.next_peer += 1;
-            let (peer, needs_handshake) = (Rc::new(self.next_peer), self.provider == Provider::Efa);
-            self.entries
-                .insert(*peer, Entry { peer: peer.clone(), address: address.into(), number: None, needs_handshake });
+            let peer = Arc::new(self.next_peer + 1);
+            self.restore(vec![(peer.clone(), address.into())]);
             peer
         });
         self.number(&peer).map(|_| peer)
     }
 
+    /// The peers that are in use, and their addresses.
+    pub fn known(&self) -> Vec<(Peer, Vec<u8>)> {
+        let used = self.entries.values().filter(|entry| Arc::strong_count(&entry.peer) > 1);
+        used.map(|entry| (entry.peer.clone(), entry.address.clone())).collect()
+    }
+
+    /// Each is inserted at its first use.
+    pub fn restore(&mut self, known: Vec<(Peer, Vec<u8>)>) {
+        for (peer, address) in known {
+            self.next_peer = self.next_peer.max(*peer);
+            let needs_handshake = self.provider == Provider::Efa;
+            self.entries.insert(*peer, Entry { peer, address, number: None, inserted: 0, needs_handshake });
+        }
+    }
+
+    /// The newest go first, since they may stand in the way of older ones.
+    fn forget_unused(&mut self) {
+        let unused = self.entries.values().filter(|entry| Arc::strong_count(&entry.peer) == 1);
+        let mut unused: Vec<_> = unused.map(|entry| (entry.inserted, *entry.peer)).collect();
+        unused.sort();
+        for (_, peer) in unused.into_iter().rev() {
+            if self.remove(peer) {
+                self.entries.remove(&peer);
+            }
+        }
+    }
+
+    /// Takes an entry out of libfabric's table. Returns `false` if it must stay for now.
+    fn remove(&mut self, peer: u64) -> bool {
+        let entry = &self.entries[&peer];
+        let displaces = |other: &Entry| {
+            other.number.is_some()
+                && other.inserted > entry.inserted
+                && other.address.get(..GID_AND_QUEUE_PAIR) == entry.address.get(..GID_AND_QUEUE_PAIR)
+        };
+        if !self.removes_in_any_order && self.entries.values().any(displaces) {
+            return false;
+        }
+        self.entries.entry(peer).and_modify(|entry| entry.remove(&self.av));
+        true
+    }
+
     pub fn number(&mut self, peer: &Peer) -> Result<u64> {
         let entry = self.entries.get_mut(peer).expect("a peer is held");
-        entry.number.map_or_else(|| entry.insert(&self.av), Ok)
+        entry.number.map_or_else(
+            || {
+                self.insertions += 1;
+                entry.inserted = self.insertions;
+                entry.insert(&self.av)
+            },
+            Ok,
+        )
     }
 
     /// `id` is `None` for an operation that must be tried again, which starts the handshake all the same.
@@ -70,11 +135,12 @@ impl Peers {
 
     /// Gives up a handshake that is under way. Returns its operations, which libfabric drops without a word.
     pub fn abort(&mut self, peer: &Peer) -> Vec<usize> {
-        let (Some(held), Some(entry)) = (self.held.remove(peer), self.entries.get_mut(peer)) else { return Vec::new() };
-        entry.remove(&self.av);
+        if !self.held.contains_key(peer) || !self.remove(**peer) {
+            return Vec::new();
+        }
         // At once, since the peer's own operations need the entry. The next post reports a failure.
-        let _ = entry.insert(&self.av);
-        held
+        let _ = self.number(peer);
+        self.held.remove(peer).unwrap_or_default()
     }
 }
 

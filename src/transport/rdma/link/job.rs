@@ -5,6 +5,7 @@ use crate::copy::Done;
 use crate::memory::Extent;
 use crate::transport::rdma::nic::Span;
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 /// How far ahead spans are listed, so that a job's memory does not grow with its size.
 const SPANS_AHEAD: usize = 256;
@@ -17,6 +18,8 @@ pub(in crate::transport::rdma) struct Job {
     pub lane: Option<usize>,
     listed: u64,
     spans: VecDeque<Span>,
+    /// The local address of a span that has failed and has not got through since, and when it first failed.
+    failing: Option<(u64, Instant)>,
     pub flying: usize,
     pub operations: u64,
     pub error: Option<Error>,
@@ -26,7 +29,18 @@ pub(in crate::transport::rdma) struct Job {
 impl Job {
     /// Both extents have one length.
     pub fn new(local: Extent, remote: Extent, lane: Option<usize>, done: Done) -> Self {
-        Self { local, remote, lane, listed: 0, spans: VecDeque::new(), flying: 0, operations: 0, error: None, done }
+        Self {
+            local,
+            remote,
+            lane,
+            listed: 0,
+            spans: VecDeque::new(),
+            failing: None,
+            flying: 0,
+            operations: 0,
+            error: None,
+            done,
+        }
     }
 
     pub fn has_spans(&self) -> bool {
@@ -45,6 +59,16 @@ impl Job {
         if span.len > 0 {
             self.spans.push_front(span);
         }
+    }
+
+    /// Returns for how long this span has been failing. One is watched at a time, since a failure takes others with it.
+    pub fn on_failed(&mut self, span: Span, now: Instant) -> Duration {
+        let (watched, since) = *self.failing.get_or_insert((span.local, now));
+        if watched == span.local { now - since } else { Duration::ZERO }
+    }
+
+    pub fn on_moved(&mut self, span: Span) {
+        self.failing.take_if(|(watched, _)| (span.local..span.local + span.len).contains(watched));
     }
 
     fn list(&mut self) {

@@ -4,26 +4,26 @@ mod health;
 mod job;
 mod pair;
 mod posting;
+mod replacement;
+mod staging;
 
 pub(super) use health::{BLOCKED, Note};
 pub(super) use job::Job;
 pub(super) use pair::{Keys, unanswered};
+pub(super) use staging::Trust;
 
 use super::engine::Resources;
 use super::face::RailFace;
 use super::nic::Verb;
 use super::pairing::Ends;
-use crate::copy::Done;
+use super::rail::{Flight, Purpose};
 use crate::error::error;
-use crate::memory::{Pool, Space};
 use crate::protocol::LANES;
-use crate::transport::Tell;
+use crate::transport::{Tell, Trouble};
 use crate::{Error, Result};
 use pair::Pair;
-use parking_lot::Mutex;
+use staging::Staging;
 use std::collections::{BTreeMap, VecDeque};
-use std::rc::Rc;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 #[derive(Clone, Copy)]
@@ -46,24 +46,38 @@ impl Role {
     pub fn is_written(self) -> bool {
         !self.posts && self.verb == Verb::Write
     }
+
+    /// How long an operation may go unanswered. A busy adapter must not pass for a dead one, however short the timeout.
+    fn patience(self) -> Duration {
+        Duration::from_secs(1).max(self.timeout / 2)
+    }
+}
+
+/// What a link knows before it has any pair.
+pub(super) struct Introduction {
+    pub role: Role,
+    pub their_rails: Vec<RailFace>,
+    /// Whether the peer understands [`Note::Replacement`].
+    pub takes_replacements: bool,
 }
 
 /// Hears how each probe went, while the link is being set up.
 pub(super) type Verdicts = crossbeam_channel::Sender<(Ends, Result<()>)>;
 
-/// Whether a late write may have reached the staging. It is locked while one could, and nobody would know yet.
-pub(super) type Trust = Arc<Mutex<Result<()>>>;
-
 pub(super) struct Link {
     id: u64,
     role: Role,
+    their_rails: Vec<RailFace>,
+    takes_replacements: bool,
     pairs: BTreeMap<Ends, Pair>,
     verdicts: Option<Verdicts>,
     /// Notes wait until the progress thread has taken the link over.
     tell: Result<Tell, Vec<Note>>,
-    staging: Option<Arc<Pool>>,
+    staging: Staging,
     jobs: BTreeMap<u64, Job>,
     next_job: u64,
+    /// How many of its jobs' operations are in flight.
+    moving: usize,
     /// The jobs that have spans left, in turn.
     turns: VecDeque<u64>,
     /// What the first of them has posted in this turn.
@@ -74,35 +88,45 @@ pub(super) struct Link {
     written: [u64; LANES],
     /// Why its staging can never be trusted again.
     broken: Option<Error>,
-    pub trust: Trust,
+    pub trouble: Trouble,
 }
 
 impl Link {
-    pub fn new(id: u64, role: Role, verdicts: Verdicts) -> Self {
+    pub fn new(
+        id: u64,
+        Introduction { role, their_rails, takes_replacements }: Introduction,
+        verdicts: Verdicts,
+    ) -> Self {
         Self {
             id,
             role,
+            their_rails,
+            takes_replacements,
             pairs: BTreeMap::new(),
             verdicts: Some(verdicts),
             tell: Err(Vec::new()),
-            staging: None,
+            staging: Staging::default(),
             jobs: BTreeMap::new(),
             next_job: 0,
+            moving: 0,
             turns: VecDeque::new(),
             turn_bytes: 0,
             stranded_since: None,
             written: [0; LANES],
             broken: None,
-            trust: Arc::new(Mutex::new(Ok(()))),
+            trouble: Trouble::default(),
         }
     }
 
     /// The end that posts starts to probe the pair at once.
-    pub fn add_pair(&mut self, resources: &mut Resources, ends: Ends, tier: usize, theirs: RailFace) -> Result<()> {
-        let own = ends[usize::from(!self.role.posts)];
-        let rail = &mut resources.rails[own];
+    pub fn add_pair(&mut self, resources: &mut Resources, ends: Ends) -> Result<()> {
+        let (own, other) = (ends[usize::from(!self.role.posts)], ends[usize::from(self.role.posts)]);
+        let (Some(rail), Some(theirs)) = (resources.rails.get_mut(own), self.their_rails.get(other)) else {
+            return Err(error!(Protocol, "there are no rails {ends:?}"));
+        };
         let name = format!("{} to {}", rail.placement.name, theirs.placement.name);
-        let mut pair = Pair::new(own, name, tier, rail.nic.connect(&theirs.address)?, theirs.scratch);
+        let tier = super::pairing::tier([&rail.placement, &theirs.placement]);
+        let mut pair = Pair::new(own, name, tier, rail.nic()?.connect(&theirs.address)?, theirs.scratch.clone());
         pair.next_step = self.role.posts.then(|| (Verb::Write, crate::clock::now()));
         self.pairs.entry(ends).or_insert(pair);
         Ok(())
@@ -111,7 +135,7 @@ impl Link {
     /// Keeps only `chosen`, and returns each one's fault.
     pub fn settle(&mut self, resources: &mut Resources, chosen: &[Ends]) -> Vec<(Ends, Option<Error>)> {
         for (_, pair) in self.pairs.extract_if(.., |ends, _| !chosen.contains(ends)) {
-            resources.rails[pair.rail].nic.abort(&pair.peer);
+            resources.rails[pair.rail].abort(&pair.peer);
         }
         (self.verdicts, resources.health_changed) = (None, true);
         self.pairs.iter().map(|(&ends, pair)| (ends, pair.fault.clone())).collect()
@@ -123,20 +147,6 @@ impl Link {
         for (ends, fault) in faults {
             self.pairs.entry(ends).and_modify(|pair| (pair.fault, pair.next_step) = (fault, None));
         }
-    }
-
-    pub fn set_staging(&mut self, resources: &mut Resources, staging: Arc<Pool>) -> Result<()> {
-        for pair in self.pairs.values_mut() {
-            let rail = &mut resources.rails[pair.rail];
-            match rail.open_window(&staging, resources.device.as_deref(), self.role.is_written()) {
-                Ok(window) => pair.window = Some(Rc::new(window)),
-                // A dead adapter may refuse this too, and the others must still serve.
-                Err(_) if pair.fault.is_some() => pair.fenced = true,
-                Err(error) => return Err(error),
-            }
-        }
-        self.staging = Some(staging);
-        Ok(())
     }
 
     /// In the order of the pairs, which both ends share.
@@ -175,34 +185,38 @@ impl Link {
         }
     }
 
-    /// The sender's word that a lane's chunk is written. Every fence that it asked for before has been made.
-    pub fn landed(&mut self, resources: &mut Resources, lane: usize, result: Result<()>, done: Done) {
-        let on_gpu = self.staging.as_ref().is_some_and(|staging| staging.regions()[0].space == Space::Gpu);
-        let result = self.broken.clone().map_or(result, Err).and_then(|()| resources.show_writes(on_gpu));
-        let operations = std::mem::take(&mut self.written[lane]);
-        resources.finished.push((done, result.map(|()| operations)));
-    }
-
     /// Each pair's rail, and its name and fault if it is down.
     pub fn health(&self) -> impl Iterator<Item = (usize, Option<String>)> {
-        let settled = self.pairs.values().filter(|_| self.verdicts.is_none());
+        let settled = self.pairs.values().filter(|pair| self.verdicts.is_none() && !pair.is_untried);
         settled.map(|pair| (pair.rail, pair.fault.as_ref().map(|fault| format!("{}: {fault}", pair.name))))
     }
 
-    /// Fences the staging. Returns it if the peer's emulated operations may still reach it.
-    pub fn close(mut self, resources: &mut Resources) -> Option<Arc<Pool>> {
-        for ends in self.pairs.keys().copied().collect::<Vec<_>>() {
-            resources.rails[self.pairs[&ends].rail].nic.abort(&self.pairs[&ends].peer);
-            if self.role.is_written() {
-                self.fence(resources, ends);
-            }
-        }
+    /// Gives up the operations that are in flight. Once they have ended, the link can be released.
+    pub fn close(&mut self, resources: &mut Resources) {
+        let now = crate::clock::now();
+        self.pairs.keys().for_each(|&ends| self.abort(resources, ends, now));
         resources.health_changed = true;
-        self.staging.filter(|_| !self.role.posts && !self.role.on_device)
+    }
+
+    fn abort(&self, resources: &mut Resources, ends: Ends, now: Instant) {
+        let pair = &self.pairs[&ends];
+        let rail = &mut resources.rails[pair.rail];
+        rail.abort(&pair.peer);
+        if self.role.ends_alone() && !pair.is_idle() {
+            rail.expect_end((self.id, ends), now + self.role.patience());
+        }
+    }
+
+    pub fn count_end(&mut self, flight: &Flight) {
+        self.moving -= usize::from(matches!(flight.purpose, Purpose::Move { .. }));
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.moving == 0
     }
 
     /// Fails every job, and has the agent drop the link now, so that the next request connects afresh.
-    fn give_up(&mut self, resources: &mut Resources, cause: &Error) {
+    pub fn give_up(&mut self, resources: &mut Resources, cause: &Error) {
         let error = self.broken.get_or_insert(error!(PeerLost, "{cause}"));
         self.tell.iter().for_each(|tell| tell(Err(error.clone())));
         self.turns.clear();

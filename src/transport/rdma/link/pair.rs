@@ -6,7 +6,7 @@ use crate::transport::rdma::rail::{Flight, PROBE_BYTES, Purpose, Rail};
 use crate::transport::rdma::registration::Registered;
 use crate::{Error, Result};
 use serde::{Deserialize, Serialize};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// What one pair may have in flight: enough for the fastest link, and little for a dead peer to hold up.
@@ -14,11 +14,11 @@ const MOST_BYTES: u64 = 8 << 20;
 const MOST_OPERATIONS: usize = 128;
 /// Large enough for an adapter's full rate, and small enough that a chunk spreads over the rails.
 const LARGEST_OPERATION: u64 = 512 << 10;
-const FIRST_RETRY: Duration = Duration::from_millis(100);
+pub(super) const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(2);
 
 /// What the end that is read or written gives the other for one pair.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(in crate::transport::rdma) struct Keys {
     pub staging: Option<Key>,
     /// By address. Empty unless the link reads the pool itself.
@@ -33,12 +33,14 @@ pub(super) struct Pair {
     pub peer: Peer,
     their_scratch: Key,
     pub theirs: Keys,
-    /// The link's staging on this pair's rail. Each pair has its own key to it, so that one can be fenced alone.
-    pub window: Option<Rc<Registered>>,
+    /// The link's staging on this pair's rail.
+    pub window: Option<Arc<Registered>>,
     /// Why it carries nothing.
     pub fault: Option<Error>,
     /// Whether it lacks a key to the staging, and so is neither probed nor used.
     pub fenced: bool,
+    /// A replacement that has never been up. That it is down is no fault.
+    pub is_untried: bool,
     /// The next step towards being up, and when it is due.
     pub next_step: Option<(Verb, Instant)>,
     retry: Duration,
@@ -62,6 +64,7 @@ impl Pair {
             window: None,
             fault: Some(unanswered()),
             fenced: false,
+            is_untried: false,
             next_step: None,
             retry: FIRST_RETRY,
             posted: 0,
@@ -106,14 +109,20 @@ impl Pair {
     }
 
     pub fn come_up(&mut self) {
-        (self.fault, self.next_step, self.retry) = (None, None, FIRST_RETRY);
+        self.fault = None;
+        self.next_step = None;
+        self.is_untried = false;
+    }
+
+    /// A probe uses other memory than the cache does, so a pair that only passes probes is tried ever less often.
+    pub fn on_moved(&mut self) {
+        self.retry = FIRST_RETRY;
     }
 
     /// A pair is proved by a large write and then a large read, so that both directions have carried full packets.
     pub fn probe(&mut self, rail: &mut Rail, purpose: Purpose, verb: Verb, now: Instant) -> Result<()> {
         let (local, key) = (rail.scratch.clone(), self.their_scratch.clone());
-        let span =
-            Span { local: local.key.range.start, remote: key.range.start, len: PROBE_BYTES.min(rail.nic.largest()) };
+        let span = Span { local: local.key.range.start, remote: key.range.start, len: PROBE_BYTES.min(rail.largest) };
         let posted = rail.post(Flight { purpose, verb, span, peer: self.peer.clone(), local, _access: None }, &key)?;
         self.on_post(rail, posted.then_some(span.len), now);
         self.next_step = self.next_step.filter(|_| !posted);
@@ -121,13 +130,13 @@ impl Pair {
     }
 
     /// The registrations that hold the start of `span`, and as much of it as one operation can take.
-    pub fn locate(&self, rail: &Rail, span: Span) -> Result<(Rc<Registered>, &Key, Span)> {
+    pub fn locate(&self, rail: &Rail, span: Span) -> Result<(Arc<Registered>, &Key, Span)> {
         let local = holder(self.window.as_ref(), &rail.pool, |window| &window.key, span.local);
         let remote = holder(self.theirs.staging.as_ref(), &self.theirs.pool, |key| key, span.remote);
         let (local, remote) =
             local.zip(remote).ok_or_else(|| error!(Protocol, "some bytes to move are not registered"))?;
         let within = (local.key.range.end - span.local).min(remote.range.end - span.remote);
-        let len = span.len.min(within).min(LARGEST_OPERATION).min(rail.nic.largest());
+        let len = span.len.min(within).min(LARGEST_OPERATION).min(rail.largest);
         Ok((local.clone(), remote, Span { len, ..span }))
     }
 

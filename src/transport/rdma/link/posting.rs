@@ -1,13 +1,13 @@
 //! Spreads a link's jobs over its pairs, under the credits of each pair and each rail.
 
 use super::{Job, Link, Note};
-use crate::Result;
 use crate::error::error;
 use crate::memory::Space;
 use crate::transport::rdma::engine::Resources;
 use crate::transport::rdma::nic::{Span, Verb};
 use crate::transport::rdma::pairing::Ends;
 use crate::transport::rdma::rail::{Flight, Purpose};
+use crate::{Error, Result};
 use std::time::Instant;
 
 /// A job posts this much before the next has its turn. So chunks finish one after another, and a small request does
@@ -83,34 +83,58 @@ impl Link {
         let sent = if posted == Ok(true) { span.len } else { 0 };
         job.give_back(Span { local: whole.local + sent, remote: whole.remote + sent, len: whole.len - sent });
         job.flying += usize::from(sent > 0);
+        self.moving += usize::from(sent > 0);
         job.operations += u64::from(sent > 0);
         self.turn_bytes += sent;
         match posted {
             Ok(posted) => pair.on_post(rail, posted.then_some(sent), now),
-            Err(cause) => self.fail_pair(resources, ends, cause, now),
+            Err(cause) => {
+                self.fail_pair(resources, ends, cause.clone(), now);
+                self.on_span_failed(resources, id, span, &cause, now);
+            }
         }
         sent > 0
     }
 
     pub fn on_end(&mut self, resources: &mut Resources, flight: &Flight, result: Result<()>, now: Instant) {
+        self.count_end(flight);
         let (Purpose::Probe { ends, .. } | Purpose::Move { ends, .. }) = flight.purpose else { return };
         let Some(pair) = self.pairs.get_mut(&ends) else { return };
         pair.on_end(flight.span.len, now);
         let Purpose::Move { job: id, .. } = flight.purpose else {
             return self.on_probed(resources, ends, flight.verb, result, now);
         };
-        if let (Err(cause), None) = (&result, &pair.fault) {
-            self.fail_pair(resources, ends, cause.clone(), now);
+        match &result {
+            Ok(()) => pair.on_moved(),
+            Err(cause) if pair.fault.is_none() => self.fail_pair(resources, ends, cause.clone(), now),
+            Err(_) => {}
         }
         let Some(job) = self.jobs.get_mut(&id) else { return };
         job.flying -= 1;
-        if result.is_err() {
-            job.give_back(flight.span);
-            if !self.turns.contains(&id) {
-                self.turns.push_front(id);
+        match result {
+            Ok(()) => job.on_moved(flight.span),
+            Err(cause) => {
+                job.give_back(flight.span);
+                if !self.turns.contains(&id) {
+                    self.turns.push_front(id);
+                }
+                self.on_span_failed(resources, id, flight.span, &cause, now);
             }
         }
         self.finish(resources, id);
+    }
+
+    /// Probes use other memory and other keys, so the rails may keep coming up for an operation that never succeeds.
+    fn on_span_failed(&mut self, resources: &mut Resources, id: u64, span: Span, cause: &Error, now: Instant) {
+        let timeout = self.role.timeout;
+        if self.jobs.get_mut(&id).is_some_and(|job| job.on_failed(span, now) >= timeout) {
+            let len = span.len;
+            let cause = error!(
+                PeerLost,
+                "an operation of {len} bytes has kept failing for {timeout:?} (`peer_timeout`): {cause}"
+            );
+            self.give_up(resources, &cause);
+        }
     }
 
     /// Ends a job once none of it is left or in flight.
@@ -120,6 +144,9 @@ impl Link {
         else {
             return;
         };
+        if error.is_none() {
+            self.trouble.lock().take();
+        }
         if let Some(lane) = lane {
             self.say(Note::Wrote { lane, operations });
         }

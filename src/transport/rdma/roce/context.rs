@@ -3,12 +3,12 @@
 use super::Ucx;
 use crate::error::{ensure, error};
 use crate::transport::rdma::library::text;
-use crate::transport::rdma::nic::{Key, Memory, Region};
+use crate::transport::rdma::nic::{Domain, Key, Memory, Region};
 use crate::{Error, Result};
 use kvferry_ucx_sys::*;
 use std::ffi::{CString, c_void};
 use std::ptr::{null, null_mut, with_exposed_provenance_mut};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 /// How many contexts are open, and in which process. They share a thread of UCX's, which a forked child lacks.
@@ -20,9 +20,14 @@ pub(super) struct Context {
     pub raw: Handle,
 }
 
+// SAFETY: it is made with `mt_workers_shared`, so UCX locks it where that is needed.
+unsafe impl Send for Context {}
+// SAFETY: likewise.
+unsafe impl Sync for Context {}
+
 impl Context {
     /// `settings` override the environment.
-    pub fn new(ucx: Ucx, settings: &[(&str, String)]) -> Result<Rc<Self>> {
+    pub fn new(ucx: Ucx, settings: &[(&str, String)]) -> Result<Arc<Self>> {
         let (open, owner, process) = (OPEN.load(Ordering::SeqCst), OWNER.load(Ordering::SeqCst), std::process::id());
         ensure!(
             open == 0 || owner == process,
@@ -31,8 +36,12 @@ impl Context {
         );
         OWNER.store(process, Ordering::SeqCst);
         let (api, mut config, mut raw) = (&ucx.api, null_mut(), null_mut());
-        let params =
-            ucp_params_t { field_mask: UCP_PARAM_FIELD_FEATURES, features: UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP };
+        let params = ucp_params_t {
+            field_mask: UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
+            features: UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP,
+            mt_workers_shared: 1,
+            ..Default::default()
+        };
         // SAFETY: each call gets C strings and the live configuration, which is released once.
         unsafe {
             let read = (api.ucp_config_read)(null(), null(), &raw mut config);
@@ -49,15 +58,13 @@ impl Context {
             opened.map_err(|cause| error!(Unavailable, "{cause}; {help}"))?;
         }
         OPEN.fetch_add(1, Ordering::SeqCst);
-        Ok(Rc::new(Self { ucx, raw }))
+        Ok(Arc::new(Self { ucx, raw }))
     }
+}
 
+impl Domain for Context {
     /// UCX gives every key both rights, and finds a GPU's dma-buf itself.
-    ///
-    /// # Safety
-    ///
-    /// The memory must stay valid until the region is released.
-    pub unsafe fn register(self: &Rc<Self>, Memory { range, gpu, .. }: &Memory) -> Result<Region> {
+    unsafe fn register(self: Arc<Self>, Memory { range, gpu, .. }: &Memory) -> Result<Region> {
         let (api, context) = (&self.ucx.api, self.clone());
         let params = ucp_mem_map_params_t {
             field_mask: UCP_MEM_MAP_PARAM_FIELD_ADDRESS
@@ -73,7 +80,9 @@ impl Context {
         // SAFETY: the caller keeps the memory. The handle is unmapped once, while its context lives.
         unsafe {
             outcome(self.ucx, "ucp_mem_map", (api.ucp_mem_map)(self.raw, &params, &raw mut handle))?;
-            let release = Box::new(move || (api.ucp_mem_unmap)(context.raw, handle) == UCS_OK);
+            let address = handle.expose_provenance();
+            let unmap = api.ucp_mem_unmap;
+            let release = Box::new(move || unmap(context.raw, with_exposed_provenance_mut(address)) == UCS_OK);
             let status = (api.ucp_rkey_pack)(self.raw, handle, &raw mut packed, &raw mut len);
             if let Err(error) = outcome(self.ucx, "ucp_rkey_pack", status) {
                 release();

@@ -6,21 +6,21 @@ use super::context::{Context, copy, failure, outcome};
 use crate::Result;
 use crate::error::ensure;
 use crate::transport::rdma::library::text;
-use crate::transport::rdma::nic::{Abilities, Key, Memory, Nic, Operation, Peer, Region, Rest, Verb};
+use crate::transport::rdma::nic::{Abilities, Domain, Key, Nic, Operation, Peer, Rest, Verb};
 use kvferry_ucx_sys::*;
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::mem::zeroed;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// UCX queues what the adapter has no room for, so this bounds only our own bookkeeping.
 const DEPTH: usize = 1024;
 
 pub(super) struct Worker {
-    context: Rc<Context>,
+    context: Arc<Context>,
     raw: Handle,
     events: RawFd,
     address: Vec<u8>,
@@ -56,11 +56,16 @@ fn status_of(result: ucs_status_ptr_t) -> Option<ucs_status_t> {
 /// UCX fails every operation of a broken connection, which says all that this would.
 unsafe extern "C" fn ignore_error(_: *mut c_void, _: Handle, _: ucs_status_t) {}
 
+// SAFETY: in its thread mode, any one thread at a time may use the worker and what belongs to it.
+unsafe impl Send for Worker {}
+
 impl Worker {
-    pub fn new(context: Rc<Context>, adapter: String, reliable: bool) -> Result<Self> {
+    pub fn new(context: Arc<Context>, adapter: String, reliable: bool) -> Result<Self> {
         let (ucx, mut raw, mut address, mut len) = (context.ucx, null_mut(), null_mut(), 0);
-        let params =
-            ucp_worker_params_t { field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE, thread_mode: UCS_THREAD_MODE_SINGLE };
+        let params = ucp_worker_params_t {
+            field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+            thread_mode: UCS_THREAD_MODE_SERIALIZED,
+        };
         // SAFETY: the context is live, and each call writes only its results.
         unsafe {
             outcome(ucx, "ucp_worker_create", (ucx.api.ucp_worker_create)(context.raw, &params, &raw mut raw))?;
@@ -156,18 +161,17 @@ impl Nic for Worker {
         u64::MAX
     }
 
-    unsafe fn register(&self, memory: &Memory) -> Result<Region> {
-        // SAFETY: the caller's promise.
-        unsafe { self.context.register(memory) }
+    fn domain(&self) -> Arc<dyn Domain> {
+        self.context.clone()
     }
 
     fn connect(&mut self, address: &[u8]) -> Result<Peer> {
         ensure!(!address.is_empty(), Protocol, "the peer's adapter has no address");
-        for (_, mut unused) in self.connections.extract_if(|_, connection| Rc::strong_count(&connection.peer) == 1) {
+        for (_, mut unused) in self.connections.extract_if(|_, connection| Arc::strong_count(&connection.peer) == 1) {
             unused.close(&self.context.ucx.api);
         }
         self.next_peer += 1;
-        let peer = Rc::new(self.next_peer);
+        let peer = Arc::new(self.next_peer);
         let connection =
             Connection { peer: peer.clone(), address: address.into(), endpoint: null_mut(), keys: HashMap::new() };
         self.connections.insert(*peer, connection);
@@ -250,6 +254,18 @@ impl Nic for Worker {
                 _ => Rest::For(Duration::ZERO),
             }
         }
+    }
+
+    fn reopen(mut self: Box<Self>) -> Result<Box<dyn Nic>> {
+        let mut connections = std::mem::take(&mut self.connections);
+        connections.values_mut().for_each(|connection| connection.close(&self.context.ucx.api));
+        let (context, adapter) = (self.context.clone(), self.adapter.clone());
+        let (reliable, next_peer) = (self.reliable, self.next_peer);
+        drop(self);
+        let mut fresh = Self::new(context, adapter, reliable)?;
+        fresh.connections = connections;
+        fresh.next_peer = next_peer;
+        Ok(Box::new(fresh))
     }
 }
 

@@ -9,7 +9,7 @@ pub(crate) use network::{GIVE_UP, Keys, Network};
 use super::channel::Rdma;
 use super::engine::{Command, Engine};
 use super::face::Face;
-use super::link::Role;
+use super::link::{Introduction, Role};
 use super::meeting::Handle;
 use super::nic::{Placement, Verb};
 use super::rail::Rail;
@@ -20,7 +20,6 @@ use crate::plan::{Mode, Side, Transport};
 use crate::transport::Settings;
 use network::Card;
 use parking_lot::Mutex;
-use rustix::event::EventfdFlags;
 use staging::{Heap, Staged};
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -44,29 +43,44 @@ impl Host {
         let scratch = heap.take(network::LARGEST);
         let rail = |card: Card| {
             let placement = Placement { name: format!("card {}", card.number), near: true, subnet: None, gid: None };
-            Rail::new(placement, Box::new(card), &scratch).unwrap()
+            Rail::new(placement, Box::new(card), None, &scratch).unwrap()
         };
         let mut rails: Vec<_> = cards.into_iter().map(rail).collect();
-        start::register(&mut rails, pool, &registration::ranges(pool, Space::Host), None).unwrap();
+        let ranges = registration::ranges(pool, Space::Host);
+        start::register(&mut rails, &mut Vec::new(), |rail| start::on_host(rail, pool, &ranges)).unwrap();
         let face = Face::new("simulated", &rails, Err(error!(Unavailable, "no GPU")), [Ok(()), Ok(())], pool);
-        let bell = rustix::event::eventfd(0, EventfdFlags::NONBLOCK).unwrap();
-        let (shared, (queue, commands)) =
-            (Arc::new(Shared { bell, rails: Mutex::default() }), crossbeam_channel::unbounded());
-        let (engine, account, thread) =
-            (Engine::new(rails, None, shared.clone()), Default::default(), Mutex::default());
-        let fabric = Fabric { transport: Transport::Efa, account, face, commands: queue, shared, thread };
+        let (shared, commands) = Shared::new().unwrap();
+        let mut engine = Engine::new(rails, None, shared.clone());
+        engine.resources.errands.held = Some(Vec::new());
+        let fabric =
+            Fabric { transport: Transport::Efa, account: Default::default(), face, shared, thread: Mutex::default() };
         Self { adapters, engine, commands, fabric: Arc::new(fabric), heap }
     }
 
     pub fn is_woken(&self, network: &Network) -> bool {
-        !self.commands.is_empty() || self.adapters.iter().any(|&adapter| network.has_news(adapter))
+        !self.commands.is_empty()
+            || self.has_errands()
+            || self.adapters.iter().any(|&adapter| network.has_news(adapter))
     }
 
     pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
-        if self.engine.is_working() { Some(now) } else { self.engine.next_deadline() }
+        if self.engine.is_working() { Some(now) } else { self.engine.next_deadline(now) }
     }
 
+    fn has_errands(&self) -> bool {
+        self.engine.resources.errands.held.as_ref().is_some_and(|held| !held.is_empty())
+    }
+
+    pub fn health(&self) -> crate::Result<()> {
+        self.fabric.health()
+    }
+
+    /// Errands take their time, and end in any order.
     pub fn turn(&mut self) {
+        let held = self.engine.resources.errands.held.as_mut().unwrap();
+        if !held.is_empty() && fastrand::u8(..4) == 0 {
+            held.swap_remove(fastrand::usize(..held.len()))();
+        }
         self.engine.turn(&self.commands);
     }
 
@@ -80,18 +94,19 @@ impl Host {
         let verb = if settings.mode == Mode::Read { Verb::Read } else { Verb::Write };
         let posts = (settings.side == Side::Receiver) == (verb == Verb::Read);
         let role = Role { posts, verb, on_device: true, abortable: false, timeout: settings.timeout };
-        let (id, theirs) = (self.engine.open_link(role, crossbeam_channel::unbounded().0), &peer.fabric.face);
+        let theirs = peer.fabric.current_face();
+        let introduction = Introduction { role, their_rails: theirs.rails.clone(), takes_replacements: true };
+        let id = self.engine.open_link(introduction, crossbeam_channel::unbounded().0);
         let (link, resources) = self.engine.link(id).unwrap();
         let pairs = (0..self.adapters.len().max(peer.adapters.len())).map(|pair| {
             let mut ends = [pair % self.adapters.len(), pair % peer.adapters.len()];
-            let face = theirs.rails[ends[1]].clone();
             ends.rotate_left(usize::from(!posts));
-            link.add_pair(resources, ends, 0, face).map(|()| (ends, None)).unwrap()
+            link.add_pair(resources, ends).map(|()| (ends, None)).unwrap()
         });
         let pairs = pairs.collect();
         link.adopt(resources, pairs);
         let handle = Handle { fabric: self.fabric.clone(), id };
-        let rdma = Rdma::new(handle, link.trust.clone(), role, settings, None, theirs.clone());
+        let rdma = Rdma::new(handle, link.trust(), link.trouble.clone(), role, settings, None, theirs);
         Arc::new(Staged::new(rdma, id, self.heap.clone(), settings))
     }
 
@@ -99,7 +114,10 @@ impl Host {
     pub fn share(ends: [(&mut Self, &Staged); 2], pool_is_read: bool) {
         let [(poster, _), (_, keys)] = ends.map(|(host, channel)| {
             let (link, resources) = host.engine.link(channel.id).unwrap();
-            channel.staging.get().into_iter().for_each(|staging| link.set_staging(resources, staging.clone()).unwrap());
+            if let Some(staging) = channel.staging.get() {
+                let windows = link.unregistered(resources).register(staging).unwrap();
+                link.set_staging(resources, staging.clone(), None, windows);
+            }
             (channel, link.keys(resources, pool_is_read))
         });
         poster.rdma.take_keys(keys);

@@ -5,7 +5,7 @@ use crate::copy::Done;
 use crate::memory::{Extent, Gate, Pool, Region, Space};
 use crate::plan::Path;
 use crate::transport::rdma::channel::Rdma;
-use crate::transport::{Channel, Parcel, Settings, Tell};
+use crate::transport::{Channel, Parcel, Settings, Tell, Trouble};
 use parking_lot::Mutex;
 use std::sync::{Arc, OnceLock};
 
@@ -71,6 +71,7 @@ impl Channel for Staged {
         read_pool(from: Extent, to: Extent, done: Done) -> ();
         carries(space: Space, packed: bool) -> bool;
         vouch() -> Result<()>;
+        trouble() -> Option<Trouble>;
         attach(tell: Tell) -> ();
         hear(note: &[u8]) -> Result<()>;
         expose(lane: usize, from: Parcel) -> ();

@@ -1,0 +1,65 @@
+//! Pairs that are made while a link lives: where two pairs each lose one end, the two other ends may reach each other.
+//!
+//! Nobody knows which end of a pair is dead, so both crossings are probed. A replacement joins rails that the link
+//! already uses, and so has their keys. Only a key that is written with is its own.
+
+use super::pair::{FIRST_RETRY, Pair};
+use super::{Link, Note};
+use crate::transport::rdma::engine::Resources;
+use crate::transport::rdma::nic::Verb;
+use crate::transport::rdma::pairing::Ends;
+use std::time::Instant;
+
+/// Bounds a link between hosts that use all of their adapters. Four rails on each side make 16.
+const MOST_PAIRS: usize = 64;
+
+impl Link {
+    /// On the end that posts, after the pair `failed` has gone down.
+    pub(super) fn propose_replacements(&mut self, resources: &mut Resources, failed: Ends, now: Instant) {
+        if !self.takes_replacements || self.broken.is_some() || self.pairs[&failed].is_untried {
+            return;
+        }
+        let is_down = |pair: &Pair| pair.fault.is_some() && !pair.is_untried;
+        let down: Vec<_> = self.pairs.iter().filter(|(_, pair)| is_down(pair)).map(|(&ends, _)| ends).collect();
+        for [ours, theirs] in down.into_iter().flat_map(|other| [[failed, other], [other, failed]]) {
+            let ends = [ours[0], theirs[1]];
+            let (window, keys) = (self.pairs[&ours].window.clone(), self.pairs[&theirs].theirs.clone());
+            let has_keys = window.is_some() == keys.staging.is_some() && window.is_some() == self.has_staging();
+            let is_written = self.role.verb == Verb::Write;
+            if has_keys
+                && self.is_wanted(ends)
+                && let Some(pair) = self.add_replacement(resources, ends)
+            {
+                pair.window = window;
+                pair.theirs = keys;
+                pair.fenced = is_written;
+                // By then the peer has heard of it.
+                pair.next_step = Some((Verb::Write, now + FIRST_RETRY));
+                self.say(Note::Replacement { ends });
+            }
+        }
+    }
+
+    /// On the other end.
+    pub(super) fn accept_replacement(&mut self, resources: &mut Resources, ends: Ends) {
+        let is_used = self.pairs.keys().any(|known| known[1] == ends[1]);
+        if !self.role.posts && is_used && self.add_replacement(resources, ends).is_some() && self.role.is_written() {
+            self.renew_key(resources, ends);
+        }
+    }
+
+    /// Whether neither of two rails is in a pair that is up.
+    pub(super) fn is_wanted(&self, ends: Ends) -> bool {
+        !self.pairs.iter().any(|(other, pair)| pair.is_up() && (other[0] == ends[0] || other[1] == ends[1]))
+    }
+
+    fn add_replacement(&mut self, resources: &mut Resources, ends: Ends) -> Option<&mut Pair> {
+        if self.pairs.len() >= MOST_PAIRS || self.pairs.contains_key(&ends) {
+            return None;
+        }
+        self.add_pair(resources, ends).ok()?;
+        let pair = self.pairs.get_mut(&ends)?;
+        pair.is_untried = true;
+        Some(pair)
+    }
+}
