@@ -53,6 +53,8 @@ extern crate self as kvferry;
 #[path = "../tests/support/mod.rs"]
 mod support;
 
+#[doc(hidden)]
+pub use agent::check_tag_length;
 pub use agent::{Agent, Blocks, Config, Counters, LinkStats, Offer, Publish, Receive, Secret, Stats, Tokens};
 pub use copy::After;
 pub use error::{Code, Error, Result};

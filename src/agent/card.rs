@@ -52,22 +52,14 @@ pub(super) struct Deployment {
     pub bytes: usize,
     pub addresses: Vec<Address>,
     pub layouts: Vec<Arc<Layout>>,
+    /// Where one of its ranks answered this agent, which may not be what that rank calls itself.
+    pub reached_at: Option<Address>,
 }
 
 impl Deployment {
     pub fn new(cards: Vec<Card>) -> Result<Self> {
-        let ranks = cards.len();
-        ensure!(
-            (1..=MAX_RANKS).contains(&ranks),
-            Argument,
-            "{ranks} cards are given; a deployment has 1 to {MAX_RANKS}"
-        );
         let bytes = postcard::experimental::serialized_size(&Ok::<_, ()>(&cards)).expect("cards are plain data");
-        ensure!(
-            bytes <= MAX_FRAME,
-            Limit,
-            "the {ranks} cards have {bytes} bytes and the limit is {MAX_FRAME}; declare fewer tensors, or shorter names"
-        );
+        check_size(cards.len(), bytes)?;
         let (mut hash, mut addresses, mut layouts, mut seen) =
             (Blake2s256::new(), Vec::new(), Vec::new(), HashMap::new());
         for (rank, card) in cards.iter().enumerate() {
@@ -83,8 +75,32 @@ impl Deployment {
                 ));
             }
         }
-        Ok(Self { id: hash.finalize().into(), cards, bytes, addresses, layouts })
+        Ok(Self { id: hash.finalize().into(), cards, bytes, addresses, layouts, reached_at: None })
     }
+
+    /// Another way to a rank, if it may be on the host that has answered. A name may resolve only on its own host, and
+    /// a host may have addresses on several networks.
+    pub fn other_address(&self, rank: usize) -> Option<Address> {
+        let (reached, own) = (self.reached_at.as_ref()?, &self.addresses[rank]);
+        if self.addresses.iter().any(|address| address == reached) {
+            return None;
+        }
+        let mut neighbours = self.addresses.iter().filter(|address| address.is_on_host_of(own));
+        match &self.addresses[..] {
+            [_] => Some(reached.clone()),
+            _ => neighbours.any(|address| address.port == reached.port).then(|| reached.with_port(own.port)),
+        }
+    }
+}
+
+fn check_size(ranks: usize, bytes: usize) -> Result<()> {
+    ensure!((1..=MAX_RANKS).contains(&ranks), Argument, "{ranks} cards are given; a deployment has 1 to {MAX_RANKS}");
+    ensure!(
+        bytes <= MAX_FRAME,
+        Limit,
+        "the {ranks} cards have {bytes} bytes and the limit is {MAX_FRAME}; declare fewer tensors, or shorter names"
+    );
+    Ok(())
 }
 
 /// This agent's place in its own deployment.
@@ -96,6 +112,8 @@ pub(super) struct Membership {
 
 impl Membership {
     pub fn new(own: &Card, cards: &[impl AsRef<[u8]>]) -> Result<Self> {
+        let bytes = cards.iter().map(|card| card.as_ref().len().saturating_sub(PREFIX.len()));
+        check_size(cards.len(), bytes.fold(0, usize::saturating_add))?;
         let read = |(rank, card): (usize, &_)| {
             let card =
                 Card::from_bytes(AsRef::as_ref(card)).map_err(|error| error.within(format_args!("card {rank}")))?;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 const MAX_TOKENS: u64 = 1 << 40;
 /// So that a request's tables fit in one message, whatever they hold.
-const MAX_TABLE_ENTRIES: usize = 1 << 24;
+pub(super) const MAX_TABLE_ENTRIES: usize = 1 << 24;
 
 pub(super) fn id(id: &str) -> Result<Arc<str>> {
     let bytes = id.len();
@@ -23,13 +23,17 @@ pub(super) fn id(id: &str) -> Result<Arc<str>> {
 }
 
 pub(super) fn tag(tag: Option<Vec<u8>>) -> Result<Option<Vec<u8>>> {
-    let bytes = tag.as_ref().map_or(0, Vec::len);
+    check_tag_length(tag.as_ref().map_or(0, Vec::len)).map(|()| tag)
+}
+
+/// For the C interface, which checks before it copies. It is no part of the stable interface.
+pub fn check_tag_length(bytes: usize) -> Result<()> {
     ensure!(
         bytes <= MAX_TAG_BYTES,
         Argument,
         "the tag has {bytes} bytes and the limit is {MAX_TAG_BYTES}; pass a hash"
     );
-    Ok(tag)
+    Ok(())
 }
 
 /// Puts named values in the order of the layout's groups.
@@ -48,7 +52,8 @@ pub(super) fn request(layout: &Layout, blocks: Blocks, tokens: Tokens) -> Result
         Tokens::ByGroup(ranges) => by_group(layout, ranges)?,
     };
     let mut tables = Tables::new();
-    for ((group, table), range) in layout.groups().iter().zip(by_group(layout, blocks.0)?).zip(&mut ranges) {
+    for ((group, table), range) in layout.groups().iter().zip(by_group(layout, blocks.into_tables()?)?).zip(&mut ranges)
+    {
         let name = &group.name;
         let table =
             table.ok_or_else(|| error!(Argument, "group {name:?} has no table; give one, or None to skip it"))?;
@@ -65,11 +70,10 @@ pub(super) fn request(layout: &Layout, blocks: Blocks, tokens: Tokens) -> Result
         }
         tables.push(table);
     }
-    size_of_tables(&tables).map(|()| (tables, ranges))
+    Ok((tables, ranges))
 }
 
-pub(super) fn size_of_tables(tables: &Tables) -> Result<()> {
-    let entries: usize = tables.iter().flatten().map(|table| table.len()).sum();
+pub(super) fn table_entries(entries: usize) -> Result<()> {
     ensure!(
         entries <= MAX_TABLE_ENTRIES,
         Limit,

@@ -8,6 +8,7 @@ mod driver;
 #[cfg(test)]
 mod fuzz;
 mod ledger;
+pub(crate) mod listen;
 mod process;
 mod progress;
 mod published;
@@ -18,6 +19,7 @@ mod simulation;
 pub(crate) mod start;
 mod stats;
 
+pub use check::check_tag_length;
 pub use config::{Config, Secret};
 pub use request::{Blocks, Offer, Publish, Receive, Tokens};
 pub use stats::{Counters, LinkStats, Stats};
@@ -76,7 +78,7 @@ impl Agent {
         let local = start::local(&layout, buffers, &config, topology)?;
         let fabric = local.fabric.clone().ok();
         let overlays = Overlays::new(&layout, &local.buffers);
-        let (listener, address) = start::listen(&config)?;
+        let (listener, address) = listen::listen(&config)?;
         let incarnation = u128::from_le_bytes(crate::transport::random()?);
         let card = Card {
             incarnation,

@@ -32,7 +32,7 @@ impl Published {
     /// The state after one `publish`.
     pub fn then(&self, layout: &Layout, tokens: u64, blocks: Blocks, tensors: Option<&[String]>) -> Result<Self> {
         let mut next = self.clone();
-        for (group, table) in check::by_group(layout, blocks.0)?.into_iter().enumerate() {
+        for (group, table) in check::by_group(layout, blocks.into_tables()?)?.into_iter().enumerate() {
             let (Some(Some(table)), name) = (table, &layout.groups()[group].name) else { continue };
             let old = self.tables[group].as_ref().ok_or_else(|| error!(Argument, "the offer skips group {name:?}"))?;
             // A receiver may be reading those blocks now, and nothing would tell the engine when it has stopped.
@@ -48,7 +48,7 @@ impl Published {
             }
             next.tables[group] = Some(table);
         }
-        check::size_of_tables(&next.tables)?;
+        check::table_entries(next.tables.iter().flatten().map(|table| table.len()).sum())?;
         next.count(layout, tokens, tensors)?;
         next.check_tables(layout).map(|()| next)
     }

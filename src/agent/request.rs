@@ -1,5 +1,7 @@
 //! The arguments of an agent's calls.
 
+use super::check::{self, MAX_TABLE_ENTRIES};
+use crate::Result;
 use crate::copy::After;
 use crate::layout::Table;
 use std::ops::Range;
@@ -9,7 +11,11 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Block tables by group. A table lists block ids by position, from token 0.
 #[derive(Clone, Debug, Default)]
-pub struct Blocks(pub(super) Vec<(String, Option<Table>)>);
+pub struct Blocks {
+    tables: Vec<(String, Option<Table>)>,
+    /// Past the limit, they are counted and not kept.
+    entries: usize,
+}
 
 impl Blocks {
     /// No tables yet.
@@ -19,14 +25,22 @@ impl Blocks {
 
     /// Gives a group's table.
     pub fn table(mut self, group: impl Into<String>, blocks: impl IntoIterator<Item: Into<i64>>) -> Self {
-        self.0.push((group.into(), Some(blocks.into_iter().map(Into::into).collect())));
+        let blocks = blocks.into_iter();
+        let (least, room) = (blocks.size_hint().0, MAX_TABLE_ENTRIES.saturating_sub(self.entries));
+        let table: Table = blocks.take(if least > room { 0 } else { room + 1 }).map(Into::into).collect();
+        self.entries = self.entries.saturating_add(least.max(table.len()));
+        self.tables.push((group.into(), Some(table)));
         self
     }
 
     /// Leaves a group out of the request.
     pub fn skip(mut self, group: impl Into<String>) -> Self {
-        self.0.push((group.into(), None));
+        self.tables.push((group.into(), None));
         self
+    }
+
+    pub(super) fn into_tables(self) -> Result<Vec<(String, Option<Table>)>> {
+        check::table_entries(self.entries).map(|()| self.tables)
     }
 }
 

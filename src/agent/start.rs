@@ -1,4 +1,4 @@
-//! What `Agent::new` acquires and checks: the secrets, the port, the memory, the GPU and the adapters.
+//! What `Agent::new` acquires and checks: the secrets, the memory, the GPU and the adapters.
 
 use super::Config;
 use crate::Result;
@@ -7,11 +7,10 @@ use crate::error::{ensure, error};
 use crate::layout::Layout;
 use crate::memory::{Buffer, Pool};
 use crate::topology::Topology;
+use crate::transport::Local;
 use crate::transport::control::Secrets;
 use crate::transport::rdma::Fabric;
-use crate::transport::{Address, Local};
 use std::io::Read;
-use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -44,42 +43,6 @@ fn read_secrets(path: &Path) -> Result<Vec<String>> {
     );
     let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
     Ok(lines.filter(|line| !line.starts_with('#')).map(String::from).collect())
-}
-
-/// The listener, and the address that peers are told.
-pub(crate) fn listen(config: &Config) -> Result<(TcpListener, Address)> {
-    let setting = |name: &'static str| move |cause| error!(Config, "{name}: {cause}");
-    let asked = Address::parse(&config.listen, None).map_err(setting("listen"))?;
-    let mut candidates = asked.resolve().map_err(setting("listen"))?;
-    candidates.sort_by_key(SocketAddr::is_ipv6);
-    let protected = config.secret.is_some() || config.secret_file.is_some() || config.insecure;
-    ensure!(
-        protected || candidates.iter().all(|address| address.ip().to_canonical().is_loopback()),
-        Config,
-        "listening on {asked} would let any host read the cache; set `secret` or `secret_file`, or else `insecure`"
-    );
-    let refused =
-        |cause| error!(System, "cannot listen on {asked}: {cause}; use a free port on an address of this host");
-    let listener = TcpListener::bind(candidates[0]).map_err(refused)?;
-    // The default backlog is too short for every rank of a large deployment calling at once.
-    rustix::net::listen(&listener, 4096).map_err(|cause| refused(cause.into()))?;
-    let bound = listener.local_addr().map_err(refused)?;
-    let mut told = match &config.advertise {
-        Some(advertise) => Address::parse(advertise, Some(0)).map_err(setting("advertise"))?,
-        None if bound.ip().is_unspecified() => own_name().ok_or_else(|| {
-            error!(Config, "peers cannot call {asked}, and this host's name does not resolve; set `advertise`")
-        })?,
-        None => Address::parse(&bound.to_string(), None).map_err(setting("listen"))?,
-    };
-    if told.port == 0 {
-        told.port = bound.port();
-    }
-    Ok((listener, told))
-}
-
-fn own_name() -> Option<Address> {
-    let name = Address::parse(rustix::system::uname().nodename().to_str().ok()?, Some(0)).ok()?;
-    name.resolve().is_ok().then_some(name)
 }
 
 pub(super) fn local(layout: &Layout, buffers: Vec<Buffer>, config: &Config, topology: Topology) -> Result<Local> {

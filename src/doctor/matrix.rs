@@ -1,7 +1,7 @@
 //! Tests every pair of two hosts' adapters.
 
 use super::software;
-use crate::agent::start;
+use crate::agent::{listen, start};
 use crate::error::{ensure, error};
 use crate::plan::Transport;
 use crate::topology::sysfs::printable;
@@ -33,7 +33,7 @@ pub struct Matrix {
 impl Matrix {
     /// Waits at `config.listen` for one peer. `listening` is told the address.
     pub fn listen(config: &Config, listening: impl FnOnce(&str)) -> Result<Self> {
-        let (secrets, (listener, address)) = (start::secrets(config)?, start::listen(config)?);
+        let (secrets, (listener, address)) = (start::secrets(config)?, listen::listen(config)?);
         let fabric = open(config)?;
         listening(&address.to_string());
         loop {

@@ -104,6 +104,7 @@ impl Layout {
     pub(crate) fn group_index(&self, name: &str) -> Result<usize> {
         self.groups.iter().position(|group| group.name == name).ok_or_else(|| {
             let names: Vec<_> = self.groups.iter().map(|group| &group.name).collect();
+            let name: String = name.chars().take(300).collect();
             error!(Argument, "the layout has no group {name:?}, only {names:?}")
         })
     }

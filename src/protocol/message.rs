@@ -1,9 +1,12 @@
-//! What travels on a link once it is up. Any change here needs a new wire version.
+//! What travels on a link once it is up. Any change here, but for an optional last field, needs a new wire version.
 
 use super::Key;
 use crate::Error;
 use crate::layout::{MAX_GROUPS, Tables};
 use crate::plan::{Path, Progress, Ranges};
+use crate::wire::optional;
+use blake2::digest::consts::U16;
+use blake2::{Blake2s, Digest};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -35,11 +38,28 @@ impl Message {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum ToSender {
     /// Claims an offer, and extends its lease.
-    Hold { offer: Arc<str>, timeout: Duration },
+    Hold {
+        offer: Arc<str>,
+        timeout: Duration,
+        #[serde(default, deserialize_with = "optional")]
+        attempt: Option<Attempt>,
+    },
     /// Claims an offer, and acknowledges it. `age` is how long the call waited for the link.
-    Release { offer: Arc<str>, age: Duration },
+    Release {
+        offer: Arc<str>,
+        age: Duration,
+        #[serde(default, deserialize_with = "optional")]
+        attempt: Option<Attempt>,
+    },
     /// A hold that an `Ack` will end. It is answered at once, by `Opened`, `Ready` or `Refused`.
-    Open { ticket: Key, offer: Arc<str>, timeout: Duration, wish: Option<Wish> },
+    Open {
+        ticket: Key,
+        offer: Arc<str>,
+        timeout: Duration,
+        wish: Option<Wish>,
+        #[serde(default, deserialize_with = "optional")]
+        attempt: Option<Attempt>,
+    },
     /// Answered by exactly one `Fetched`.
     Fetch { lane: usize, chunk: Chunk },
     /// With `confirm`, every byte has been read, and `Confirmed` or `Refused` answers.
@@ -89,12 +109,29 @@ pub(crate) enum ToReceiver {
     },
 }
 
+/// The hash of a tag, which tells a retry under the same id from the attempt before it. Whatever a receive sends has
+/// one. A bare `hold` or `release` has none, and neither has an older peer's message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Attempt([u8; 16]);
+
+impl Attempt {
+    pub fn of(tag: Option<&[u8]>) -> Self {
+        Self(tag.map_or([0; 16], |tag| Blake2s::<U16>::digest(tag).into()))
+    }
+}
+
 /// What a receive wants of an offer.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Wish {
     /// By the receiver's groups.
     pub tokens: Ranges,
     pub tag: Option<Vec<u8>>,
+}
+
+impl Wish {
+    pub fn attempt(&self) -> Attempt {
+        Attempt::of(self.tag.as_deref())
+    }
 }
 
 /// Some bytes of the view of one part of a route, in one round.

@@ -49,7 +49,7 @@ fn a_lease_of_30_seconds_lasts_30_whichever_clock_is_an_hour_ahead() {
 fn flood(sender: &mut Sender, link: LinkId, releases: usize, now: Instant) {
     sender.on_link(link, pairing(End::Prefill { ack_set: vec![0] }));
     for id in 0..releases {
-        let release = ToSender::Release { offer: format!("{link}-{id}").into(), age: Duration::ZERO };
+        let release = ToSender::Release { offer: format!("{link}-{id}").into(), age: Duration::ZERO, attempt: None };
         sender.on_message(link, release, now).unwrap();
     }
 }
@@ -59,7 +59,7 @@ fn early_receives(sender: &mut Sender, link: LinkId, now: Instant) -> usize {
     flood(sender, link, 0, now);
     for ticket in 0..2000 {
         let (offer, timeout) = (format!("{link}-{ticket}").into(), Duration::from_secs(1));
-        sender.on_message(link, ToSender::Open { ticket, offer, timeout, wish: None }, now).unwrap();
+        sender.on_message(link, ToSender::Open { ticket, offer, timeout, wish: None, attempt: None }, now).unwrap();
     }
     let opened = |action: &Action| matches!(action, Action::Send(_, Message::ToReceiver(ToReceiver::Opened { .. })));
     sender.actions.drain(..).filter(opened).count()

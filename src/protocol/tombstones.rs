@@ -1,6 +1,7 @@
 //! Offers that ended lately. A receive for one fails at once, and a late ACK is not kept for the id's next use.
 
 use super::Ending;
+use super::message::Attempt;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
@@ -9,17 +10,17 @@ const MOST: usize = 65_536;
 
 #[derive(Default)]
 pub(super) struct Tombstones {
-    endings: HashMap<Arc<str>, (Ending, Instant)>,
+    endings: HashMap<Arc<str>, (Ending, Attempt, Instant)>,
     oldest_first: VecDeque<(Arc<str>, Instant)>,
 }
 
 impl Tombstones {
-    pub fn add(&mut self, offer: Arc<str>, ending: Ending, until: Instant) {
-        self.endings.insert(offer.clone(), (ending, until));
+    pub fn add(&mut self, offer: Arc<str>, ending: Ending, attempt: Attempt, until: Instant) {
+        self.endings.insert(offer.clone(), (ending, attempt, until));
         self.oldest_first.push_back((offer, until));
         if self.oldest_first.len() > MOST
             && let Some((oldest, until)) = self.oldest_first.pop_front()
-            && self.endings.get(&oldest).is_some_and(|&(_, latest)| latest == until)
+            && self.endings.get(&oldest).is_some_and(|&(.., latest)| latest == until)
         {
             self.endings.remove(&oldest);
         }
@@ -30,7 +31,9 @@ impl Tombstones {
         self.endings.remove(offer).is_some()
     }
 
-    pub fn get(&self, offer: &str, now: Instant) -> Option<Ending> {
-        self.endings.get(offer).filter(|&&(_, until)| now < until).map(|&(ending, _)| ending)
+    /// How the offer ended, unless `attempt` is known to be another one, whose offer may yet come.
+    pub fn get(&self, offer: &str, attempt: Option<Attempt>, now: Instant) -> Option<Ending> {
+        let &(ending, ended, until) = self.endings.get(offer)?;
+        (now < until && attempt.is_none_or(|attempt| attempt == ended)).then_some(ending)
     }
 }

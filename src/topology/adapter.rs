@@ -61,6 +61,8 @@ pub(crate) struct Adapter {
     pub mtu: Option<u32>,
     /// Its node in `/dev/infiniband`, if this process is known not to have it.
     pub missing_node: Option<String>,
+    /// Whether it serves storage or management, and so is the last that a rank would use.
+    pub is_front_end: bool,
     /// How AWS's driver reaches GPU memory: empty if it cannot, and `None` with other drivers.
     #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only the doctor shows it"))]
     pub p2p: Option<String>,
@@ -124,6 +126,7 @@ impl Adapter {
             mtu: netdev.as_ref().and_then(|netdev| sysfs.number(&format!("class/net/{netdev}/mtu"))),
             netdev,
             missing_node: None,
+            is_front_end: false,
             p2p: sysfs.text(&format!("{folder}/device/p2p")),
         }
     }
@@ -131,6 +134,10 @@ impl Adapter {
     /// EFA's state is a constant, so it is not missed where it cannot be read.
     pub fn is_up(&self) -> bool {
         self.state.as_ref().map_or(self.kind == Kind::Efa, |state| state == "ACTIVE")
+    }
+
+    pub(super) fn is_beside(&self, gpu: &Pci) -> bool {
+        self.pci.as_ref().is_some_and(|pci| pci.is_beside(gpu))
     }
 
     /// Why this port can carry nothing, in a word or two.

@@ -37,15 +37,55 @@ impl std::fmt::Display for Fault {
 impl Topology {
     pub fn faults(&self, family: Family) -> Vec<Fault> {
         let carriers = self.carriers(family);
-        let ranked = near::rank(&carriers, &self.gpus, None);
+        let granted: Vec<_> = self.granted.iter().flatten().filter_map(|address| self.gpu(address)).collect();
+        let wanted = self.wanted(family, &granted);
+        let slower: Vec<_> = granted.iter().filter_map(|gpu| self.slower_than_due(family, gpu)).collect();
+        // A pod that has all that its GPUs are due is meant to lack the rest.
+        let lacks_nothing = !granted.is_empty() && slower.is_empty();
+        let is_wanted = |adapter: &Adapter| {
+            wanted.iter().any(|one| std::ptr::eq(*one, adapter)) && !(lacks_nothing && adapter.missing_node.is_some())
+        };
         let mut faults = Vec::from_iter(self.short_of_shape(family, &carriers).or_else(|| self.uneven(&carriers)));
         for serious in [true, false] {
-            let adapters: Vec<_> = ranked.iter().filter(|one| one.near == serious).map(|one| one.adapter).collect();
+            let adapters: Vec<_> = carriers.iter().copied().filter(|one| is_wanted(one) == serious).collect();
             let found = missing_nodes(&adapters).into_iter().chain(adapters.iter().filter_map(|one| port_fault(one)));
             let found = found.chain(small_mtus(&adapters)).chain(unequal_rates(&adapters).filter(|_| serious));
             faults.extend(found.map(|fault| Fault { serious, ..fault }));
         }
+        faults.extend(slower);
         faults
+    }
+
+    /// The adapters that these GPUs use or are due. Without any, those of all GPUs.
+    fn wanted(&self, family: Family, gpus: &[&Pci]) -> Vec<&Adapter> {
+        if gpus.is_empty() {
+            let choices = near::rank(&self.carriers(family), &self.gpus, None);
+            return choices.into_iter().filter(|choice| choice.near).map(|choice| choice.adapter).collect();
+        }
+        gpus.iter().flat_map(|gpu| [self.due_to(family, gpu), self.used_by(family, gpu)].concat()).collect()
+    }
+
+    fn used_by(&self, family: Family, gpu: &Pci) -> Vec<&Adapter> {
+        let choices = self.rails(family, Some(&gpu.address), &[]).unwrap_or_default();
+        choices.into_iter().filter(|choice| choice.near).map(|choice| choice.adapter).collect()
+    }
+
+    fn slower_than_due(&self, family: Family, gpu: &Pci) -> Option<Fault> {
+        let (used, due) = (self.used_by(family, gpu), self.due_to(family, gpu));
+        let is_anothers = |one: &&Adapter| !one.is_beside(gpu) && self.gpus.iter().any(|other| one.is_beside(other));
+        let lack = if used.iter().any(|one| one.is_front_end) {
+            "a front-end port".into()
+        } else if used.iter().any(is_anothers) {
+            "on another GPU's PCI switch, so that its bytes cross the processor".into()
+        } else if used.len() < due.len() {
+            format!("fewer than the {} that the host has for it", due.len())
+        } else {
+            return None;
+        };
+        Some(Fault::serious(
+            format!("GPU {} uses {}, which is {lack}", gpu.address, listed(used)),
+            "give the container the working adapters beside that GPU, as a topology-aware device plugin does",
+        ))
     }
 
     fn short_of_shape(&self, family: Family, carriers: &[&Adapter]) -> Option<Fault> {
@@ -62,7 +102,7 @@ impl Topology {
 
     /// Hosts are built symmetrically, so a GPU with fewer adapters than most has lost one.
     fn uneven(&self, carriers: &[&Adapter]) -> Option<Fault> {
-        let beside = |gpu: &Pci| carriers.iter().flat_map(|one| &one.pci).filter(|pci| pci.is_beside(gpu)).count();
+        let beside = |gpu: &Pci| carriers.iter().filter(|one| !one.is_front_end && one.is_beside(gpu)).count();
         let mut counts: Vec<_> = self.gpus.iter().map(beside).collect();
         counts.sort();
         let usual = *counts.get(counts.len().saturating_sub(1) / 2)?;

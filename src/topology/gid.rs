@@ -35,9 +35,12 @@ impl Gid {
         sysfs.numbered(&format!("{port}/gids")).into_iter().filter_map(entry).collect()
     }
 
-    /// The entry most likely to reach another host.
+    /// The entry most likely to reach another host. A pod may see its host's entries too, and cannot use those: only its
+    /// own have a known subnet.
     pub(super) fn best(table: &[Self]) -> Option<&Self> {
-        table.iter().min_by_key(|gid| (gid.is_link_local(), gid.version != 2, gid.address.is_ipv6()))
+        table
+            .iter()
+            .min_by_key(|gid| (gid.is_link_local(), gid.version != 2, gid.subnet.is_none(), gid.address.is_ipv6()))
     }
 
     pub fn is_link_local(&self) -> bool {

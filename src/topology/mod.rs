@@ -6,6 +6,7 @@
 mod adapter;
 mod carrier;
 mod faults;
+mod front_end;
 mod gid;
 mod near;
 mod pci;
@@ -54,6 +55,8 @@ pub(crate) struct Topology {
     /// One for each port, in the order of their PCI addresses.
     pub adapters: Vec<Adapter>,
     pub gpus: Vec<Pci>,
+    /// The addresses of those that this process uses, if that is known.
+    granted: Option<Vec<String>>,
     on_aws: bool,
     root: PathBuf,
 }
@@ -71,7 +74,25 @@ impl Topology {
 
     pub fn read(sysfs: &Sysfs, system: &System) -> Self {
         let (gpus, on_aws) = pci::scan(sysfs);
-        Self { adapters: Adapter::all(sysfs, system, on_aws), gpus, on_aws, root: sysfs.root.clone() }
+        let mut adapters = Adapter::all(sysfs, system, on_aws);
+        front_end::mark(&mut adapters, &gpus);
+        Self { adapters, gpus, granted: system.gpus.clone(), on_aws, root: sysfs.root.clone() }
+    }
+
+    /// Only what concerns this GPU is then warned of.
+    pub fn for_gpu(self, address: &str) -> Self {
+        Self { granted: Some(vec![address.into()]), ..self }
+    }
+
+    fn gpu(&self, address: &str) -> Option<&Pci> {
+        let address = pci::normal_address(address)?;
+        self.gpus.iter().find(|gpu| gpu.address == address)
+    }
+
+    /// The adapters that a GPU would have if this process could open them all, and none were down.
+    fn due_to(&self, family: Family, gpu: &Pci) -> Vec<&Adapter> {
+        let choices = near::rank(&self.carriers(family), &self.gpus, Some(&gpu.address));
+        choices.into_iter().filter(|choice| choice.near).map(|choice| choice.adapter).collect()
     }
 
     /// The adapters of a family that carry data, up or down.
@@ -87,7 +108,12 @@ impl Topology {
         usable.retain(|adapter| adapter.obstacle().is_none());
         if named.is_empty() {
             ensure!(!usable.is_empty(), Unavailable, "{}", self.why_none(family));
-            return Ok(near::rank(&usable, &self.gpus, gpu));
+            let mut choices = near::rank(&usable, &self.gpus, gpu);
+            let is_pod = self.carriers(family).iter().any(|adapter| adapter.missing_node.is_some());
+            if let Some(gpu) = gpu.and_then(|address| self.gpu(address)).filter(|_| is_pod) {
+                near::top_up(&mut choices, gpu, self.due_to(family, gpu).len());
+            }
+            return Ok(choices);
         }
         let means = |name: &str, one: &Adapter| name == one.name || name == format!("{}:{}", one.name, one.port);
         if let Some(name) = named.iter().find(|name| !usable.iter().any(|adapter| means(name, adapter))) {

@@ -10,6 +10,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 /// The fields are in the order of their weight, and less is nearer.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Distance {
+    front_end: bool,
     shared_bridges: Reverse<usize>,
     other_node: bool,
     /// Beside no GPU, as a storage adapter is. A GPU that has lost its own card does better to borrow a neighbour's.
@@ -26,6 +27,15 @@ pub(super) fn rank<'a>(adapters: &[&'a Adapter], gpus: &[Pci], gpu: Option<&str>
     };
     let choice = |(place, index): (usize, usize)| Choice { adapter: adapters[index], near: place < near };
     order.into_iter().enumerate().map(choice).collect()
+}
+
+/// A pod lacks the adapters of other pods, and their GPUs with them. So its own GPU is due as many as on the whole host,
+/// though it takes none from afar while it has some beside it.
+pub(super) fn top_up(choices: &mut [Choice<'_>], gpu: &Pci, due: usize) {
+    let has_own = choices.iter().any(|choice| choice.adapter.is_beside(gpu));
+    for choice in choices.iter_mut().take(due) {
+        choice.near |= !choice.adapter.is_front_end && choice.adapter.is_beside(gpu) == has_own;
+    }
 }
 
 struct Deal<'a> {
@@ -60,10 +70,11 @@ impl Deal<'_> {
         let gpu = &self.gpus[index];
         let mut tiers = self.tiers(gpu).into_iter();
         let Some(nearest) = tiers.next() else { return Hand::default() };
-        let is_rival = |other: &&Pci| self.tiers(other)[0] == nearest;
+        let distance = self.distance(gpu, nearest[0]);
+        // In a pod, the few adapters that are left are the nearest of every GPU, however far away.
+        let is_rival = |other: &&Pci| self.tiers(other)[0] == nearest && self.distance(other, nearest[0]) == distance;
         let [place, rivals] = [&self.gpus[..index], self.gpus].map(|gpus| gpus.iter().filter(is_rival).count());
         let [start, end] = [place, place + 1].map(|place| place * nearest.len() / rivals);
-        let distance = self.distance(gpu, nearest[0]);
         let borrows = distance.shared_bridges.0 == 0 && !distance.stray;
         let near = (end - start).clamp(1, if borrows { self.fair_share() } else { usize::MAX });
         let far = tiers.flat_map(|tier| rotated(tier, index * self.fair_share()));
@@ -82,10 +93,11 @@ impl Deal<'_> {
     }
 
     fn distance(&self, gpu: &Pci, adapter: usize) -> Distance {
-        let nowhere = Pci::default();
+        let (nowhere, front_end) = (Pci::default(), self.adapters[adapter].is_front_end);
         let adapter = self.adapters[adapter].pci.as_ref().unwrap_or(&nowhere);
         let shared = gpu.shared_ancestry(adapter);
         Distance {
+            front_end,
             shared_bridges: Reverse(shared.saturating_sub(1)),
             other_node: gpu.numa.is_none() || gpu.numa != adapter.numa,
             stray: !self.gpus.iter().any(|gpu| gpu.is_beside(adapter)),

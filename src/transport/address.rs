@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::error::{ensure, error};
-use std::net::{Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
 /// A host name or an IP address, with a port. It is checked without asking a name server.
@@ -38,6 +38,18 @@ impl Address {
         }
     }
 
+    pub fn ip(&self) -> Option<IpAddr> {
+        self.host.parse().ok()
+    }
+
+    pub fn is_on_host_of(&self, other: &Self) -> bool {
+        self.host == other.host
+    }
+
+    pub fn with_port(&self, port: u16) -> Self {
+        Self { host: self.host.clone(), port }
+    }
+
     /// May block.
     pub fn resolve(&self) -> Result<Vec<SocketAddr>> {
         let found = (self.host.as_str(), self.port).to_socket_addrs();
@@ -53,6 +65,12 @@ impl Address {
             socket = socket.or_else(|_| TcpStream::connect_timeout(&candidate, timeout));
         }
         socket.map_err(|cause| error!(Unreachable, "{cause}"))
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        Self { host: address.ip().to_string(), port: address.port() }
     }
 }
 

@@ -4,6 +4,7 @@ mod address;
 mod choice;
 mod conduit;
 pub(crate) mod control;
+mod fork;
 mod iovec;
 mod loopback;
 pub(crate) mod rdma;
@@ -12,6 +13,7 @@ mod tcp;
 pub(crate) use address::Address;
 pub(crate) use choice::{Host, Opened, open};
 pub(crate) use conduit::{Conduit, Handling};
+pub(crate) use fork::close_in_children;
 pub(crate) use tcp::Switchboard;
 
 use crate::copy::{Copier, Done};

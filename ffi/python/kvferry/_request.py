@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -22,6 +23,7 @@ class IntegerArray(Protocol):
 Blocks: TypeAlias = Mapping[str, Sequence[int] | IntegerArray | None]
 Tokens: TypeAlias = int | range | Mapping[str, int | range]
 
+MAX_TABLE_ENTRIES = 1 << 24
 # NumPy's kinds and sizes. A type's name would be plainer, but NumPy computes it on each use, in Python.
 _FIT_INT64 = {("i", 1), ("i", 2), ("i", 4), ("i", 8), ("u", 1), ("u", 2), ("u", 4)}
 
@@ -29,7 +31,19 @@ _FIT_INT64 = {("i", 1), ("i", 2), ("i", 4), ("i", 8), ("u", 1), ("u", 2), ("u", 
 def tables(blocks: Blocks) -> tuple[Any, int]:
     if not isinstance(blocks, Mapping):
         raise _check.wrong("blocks", blocks, "a dict from each group's name to its block table")
+    # The library has this limit too, but sees a table only once it is copied.
+    if (entries := sum(map(_entries, blocks.values()))) > MAX_TABLE_ENTRIES:
+        limit = f"the limit is {MAX_TABLE_ENTRIES}"
+        raise Error(f"the request's tables have {entries} entries and {limit}; cut them to its tokens", "limit")
     return _native.array(_native.Table, [_table(group, table) for group, table in blocks.items()])
+
+
+def _entries(table: Any) -> int:
+    if isinstance(table, range):
+        return max(0, -((table.start - table.stop) // table.step))  # len() overflows
+    if is_numpy(table) or is_torch(table):
+        return int(math.prod(table.shape))
+    return len(table) if isinstance(table, Sequence) else 0
 
 
 def _table(group: str, table: object) -> _native.Table:

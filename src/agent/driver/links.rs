@@ -103,6 +103,11 @@ impl Links {
 
     /// The messages that have arrived, in order for each link. An error is a link's last.
     pub fn read(&mut self, now: Instant) -> Vec<(LinkId, Result<Message>)> {
+        if self.next_check.is_some_and(|at| at <= now) {
+            // After a stop, more links may be readable than one wait reports. None is called silent unread.
+            let overdue = self.links.iter().filter(|(_, link)| link.heard + self.timeout <= now);
+            self.unread.extend(overdue.map(|(&id, _)| id));
+        }
         let mut messages = Vec::new();
         self.unread.retain(|&id| {
             let Some(Link { established: Established { control, .. }, heard, .. }) = self.links.get_mut(&id) else {

@@ -11,6 +11,7 @@ use crate::transport::control::{self, Control, broken};
 use crate::transport::{self, Address, Settings};
 use crate::{Code, Error, Result};
 use crossbeam_channel::RecvTimeoutError;
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -38,7 +39,7 @@ impl Setup {
             PeerLost,
             "the prefill at {address} has restarted since it gave out the identity {source}; its offers are gone"
         );
-        Ok(deployment)
+        Ok(Deployment { reached_at: Some(address), ..deployment })
     }
 
     /// Plans against a prefill deployment, and links to each of its ranks, since losing any one loses them all.
@@ -69,7 +70,8 @@ impl Setup {
         planning: Duration,
     ) -> Result<Established> {
         let (config, route) = (&self.config, plan.route(rank, own.rank)?);
-        let (control, (pairing, conduit, patience)) = self.call(&prefill.addresses[rank], |control| {
+        let has_answered = Cell::new(false);
+        let steps = |control: &mut Control| {
             control.say(&Greeting::Link(Hello {
                 deployment: own.deployment.id,
                 rank: own.rank,
@@ -82,7 +84,9 @@ impl Setup {
                 timeout: config.peer_timeout,
             }))?;
             control.socket().set_read_timeout(Some(config.peer_timeout + planning)).map_err(broken)?;
-            match control.hear()? {
+            let wanted = control.hear()?;
+            has_answered.set(true);
+            match wanted {
                 Wanted { cards: true, compressed: true } => control.say(compressed_cards)?,
                 Wanted { cards: true, compressed: false } => control.say(&own.deployment.cards)?,
                 Wanted { cards: false, .. } => {}
@@ -105,6 +109,11 @@ impl Setup {
             control.hear::<()>()?;
             let peer = Peer { deployment: prefill.id, rank, address: prefill.cards[rank].address.clone() };
             Ok((peer.pairing(own.rank, plan, &opened, parts, why), conduit, patience))
+        };
+        // The rank checks that it is the one that is meant, so a wrong guess reaches nobody else.
+        let (control, (pairing, conduit, patience)) = self.call(&prefill.addresses[rank], steps).or_else(|error| {
+            let Some(other) = prefill.other_address(rank).filter(|_| !has_answered.get()) else { return Err(error) };
+            self.call(&other, steps).map_err(|second| if has_answered.get() { second } else { error })
         })?;
         Ok(Established { control: Box::new(control), pairing, conduit, patience, _plan: None })
     }

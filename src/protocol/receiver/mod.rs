@@ -40,9 +40,10 @@ pub(crate) struct Receiver {
 impl Receiver {
     pub fn receive(&mut self, key: Key, order: Order, now: Instant) {
         let (source, offer, receive) = (order.source.clone(), order.offer.clone(), Receive::new(key, order, now));
+        let call = Call::Receive(key, receive.attempt);
         self.timers.set(&key, receive.deadline);
         self.receives.insert(key, receive);
-        self.pursue(&source, Intent { offer, called: now, call: Call::Receive(key) }, now);
+        self.pursue(&source, Intent { offer, called: now, call }, now);
     }
 
     pub fn hold(&mut self, source: &Arc<str>, offer: Arc<str>, timeout: Duration, now: Instant) {
@@ -183,20 +184,21 @@ impl Receiver {
     fn carry_out(&mut self, session: &Arc<Session>, Intent { offer, called, call }: Intent, now: Instant) {
         let age = now.saturating_duration_since(called);
         let message = match call {
-            Call::Receive(key) if let Some(receive) = self.receives.get_mut(&key) => {
+            Call::Receive(key, _) if let Some(receive) = self.receives.get_mut(&key) => {
                 receive.open(session.clone(), now, &mut self.actions);
                 return self.step(key, now, |_| Ok(()));
             }
             // A receive that ended while its links came up still owes its ACK.
-            Call::Receive(_) | Call::Release => ToSender::Release { offer, age },
-            Call::Hold(timeout) => ToSender::Hold { offer, timeout: timeout.saturating_sub(age) },
+            Call::Receive(_, attempt) => ToSender::Release { offer, age, attempt: Some(attempt) },
+            Call::Release => ToSender::Release { offer, age, attempt: None },
+            Call::Hold(timeout) => ToSender::Hold { offer, timeout: timeout.saturating_sub(age), attempt: None },
         };
         self.actions.extend(session.links.iter().map(|&(link, _)| Action::to_sender(link, message.clone())));
     }
 
     fn give_up(&mut self, waiting: &[Intent], error: &Error, now: Instant) {
         for intent in waiting {
-            if let Call::Receive(key) = intent.call {
+            if let Call::Receive(key, _) = intent.call {
                 self.decide(key, Err(error.clone()), now);
                 self.end(key);
             }

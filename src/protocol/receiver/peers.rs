@@ -1,6 +1,7 @@
 //! Which deployment each source stands for, and what waits for its links.
 
 use crate::plan::Rest;
+use crate::protocol::message::Attempt;
 use crate::protocol::{DeploymentId, Key, LinkId, Pairing};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,7 +23,7 @@ pub(super) struct Intent {
 }
 
 pub(super) enum Call {
-    Receive(Key),
+    Receive(Key, Attempt),
     Hold(Duration),
     Release,
 }

@@ -8,7 +8,7 @@ use super::leg::{Leg, Stage};
 use super::peers::Session;
 use crate::error::error;
 use crate::layout::Tables;
-use crate::protocol::message::{Tally, ToSender};
+use crate::protocol::message::{Attempt, Tally, ToSender};
 use crate::protocol::{Action, Ending, Key, LinkId, Load, Outcome, Wish};
 use crate::{Code, Error, Result};
 use std::sync::Arc;
@@ -36,6 +36,7 @@ pub(crate) struct Order {
 pub(super) struct Receive {
     key: Key,
     pub order: Order,
+    pub attempt: Attempt,
     pub deadline: Instant,
     /// The deadline that every prefill rank has been asked to hold its offer until.
     leased: Instant,
@@ -52,21 +53,33 @@ impl Receive {
     pub fn new(key: Key, order: Order, now: Instant) -> Self {
         let deadline = now + order.timeout;
         let (session, legs, zeroing, began, verdict) = Default::default();
-        Self { key, deadline, leased: deadline, order, session, legs, zeroing, began, verdict }
+        Self {
+            key,
+            attempt: order.wish.attempt(),
+            deadline,
+            leased: deadline,
+            order,
+            session,
+            legs,
+            zeroing,
+            began,
+            verdict,
+        }
     }
 
     /// Opens a leg to each rank that waits for our ACK, and then claims the other ranks' offers too.
     pub fn open(&mut self, session: Arc<Session>, now: Instant, actions: &mut Vec<Action>) {
         let (ticket, offer, timeout) = (self.key, &self.order.offer, self.leased.saturating_duration_since(now));
-        let mut holds = Vec::new();
+        let (attempt, mut holds) = (Some(self.attempt), Vec::new());
         for (link, pairing) in session.links.iter().cloned() {
             if !pairing.acknowledges() {
-                holds.push(Action::to_sender(link, ToSender::Hold { offer: offer.clone(), timeout }));
+                holds.push(Action::to_sender(link, ToSender::Hold { offer: offer.clone(), timeout, attempt }));
                 continue;
             }
             let reads = !self.order.ack_only && !pairing.parts.is_empty() && self.verdict.is_none();
             let wish = reads.then(|| self.order.wish.clone());
-            actions.push(Action::to_sender(link, ToSender::Open { ticket, offer: offer.clone(), timeout, wish }));
+            actions
+                .push(Action::to_sender(link, ToSender::Open { ticket, offer: offer.clone(), timeout, wish, attempt }));
             self.legs.push(Leg::new(
                 link,
                 pairing,
@@ -113,9 +126,9 @@ impl Receive {
         if self.leased < self.deadline && self.links().count() > 1 {
             // With a margin, so that few publishes need this.
             let (offer, timeout) = (&self.order.offer, self.order.timeout + self.order.timeout / 8);
-            actions.extend(
-                self.links().map(|link| Action::to_sender(link, ToSender::Hold { offer: offer.clone(), timeout })),
-            );
+            actions.extend(self.links().map(|link| {
+                Action::to_sender(link, ToSender::Hold { offer: offer.clone(), timeout, attempt: Some(self.attempt) })
+            }));
             self.leased = now + timeout;
         }
     }

@@ -3,7 +3,7 @@
 use super::reader::Reader;
 use super::{MEMORY, Terms};
 use crate::Error;
-use crate::protocol::message::Tally;
+use crate::protocol::message::{Attempt, Tally};
 use crate::protocol::{Key, LinkId, Pairing, Snapshot};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,6 +13,8 @@ pub(super) struct Entry {
     pub offer: Option<(Terms, Snapshot)>,
     /// A link of the deployment that claimed it.
     pub claim: Option<Arc<Pairing>>,
+    /// The offer's, or until there is one, that of the receives that have spoken of it.
+    pub attempt: Option<Attempt>,
     pub acks: BTreeSet<usize>,
     pub readers: BTreeMap<(LinkId, Key), Reader>,
     /// The latest deadline that anybody asked for.
@@ -31,7 +33,24 @@ pub(super) struct Entry {
 impl Entry {
     pub fn new(now: Instant, charge: Option<Arc<()>>) -> Self {
         let (offer, claim, acks, readers, doom, moved, reused, began) = Default::default();
-        Self { offer, claim, acks, readers, lease: now, doom, moved, reused, began, charge }
+        Self { offer, claim, attempt: None, acks, readers, lease: now, doom, moved, reused, began, charge }
+    }
+
+    /// An attempt that was given up before its offer came leaves a claim and ACKs, which are not about a retry.
+    pub fn begin(&mut self, attempt: Attempt) {
+        if self.offer.is_some() || !self.readers.is_empty() {
+            return;
+        }
+        if self.attempt.replace(attempt).is_some_and(|last| last != attempt) {
+            self.claim = None;
+            self.acks.clear();
+            self.doom = None;
+        }
+    }
+
+    /// Whether a message is about another attempt than the offer's.
+    pub fn is_stale(&self, attempt: Option<Attempt>) -> bool {
+        self.offer.is_some() && attempt.is_some() && attempt != self.attempt
     }
 
     pub fn unacknowledged(&self) -> impl Iterator<Item = usize> {

@@ -5,7 +5,7 @@
 mod entry;
 mod reader;
 
-use super::message::{Chunk, Tally, ToReceiver, ToSender};
+use super::message::{Attempt, Chunk, Tally, ToReceiver, ToSender, Wish};
 use super::timers::Timers;
 use super::tombstones::Tombstones;
 use super::{Action, Ending, Key, LANES, LinkId, Load, Outcome, Pairing, Snapshot};
@@ -26,6 +26,8 @@ const GRACE: Duration = Duration::from_millis(250);
 const MAX_ENTRIES: usize = 1 << 18;
 const OWN_ENTRIES: usize = 256;
 const MAX_TICKETS_A_LINK: usize = 1 << 16;
+
+const RETRY: &str = "a retry needs a new id or a new tag";
 
 /// What stays fixed for the life of an offer.
 #[derive(Debug)]
@@ -61,6 +63,9 @@ impl Sender {
         let entry = self.entries.entry(id.clone()).or_insert_with(|| Entry::new(now, None));
         (entry.reused, entry.charge) = (self.ended.remove(id).then_some(now), None);
         entry.lease = entry.lease.max(now + terms.timeout);
+        let attempt = Attempt::of(terms.tag.as_deref());
+        entry.begin(attempt);
+        entry.attempt = Some(attempt);
         entry.offer = Some((terms, snapshot));
         self.announce(id, now);
     }
@@ -96,24 +101,27 @@ impl Sender {
         let Some(pairing) = self.links.get(&link).map(|link| link.pairing.clone()) else { return Ok(()) };
         ensure!(message.fits(), Protocol, "it sent an id, a tag or ranges past the limits of a call");
         match message {
-            ToSender::Hold { offer, timeout } => {
-                if self.claim(&offer, link, timeout, now).is_ok() {
+            ToSender::Hold { offer, attempt, .. } | ToSender::Release { offer, attempt, .. }
+                if self.entries.get(&offer).is_some_and(|entry| entry.is_stale(attempt)) => {}
+            ToSender::Hold { offer, timeout, attempt } => {
+                if self.claim(&offer, attempt, link, timeout, now).is_ok() {
                     self.settle(&offer, now);
                 }
             }
-            ToSender::Release { offer, age } => {
+            ToSender::Release { offer, age, attempt } => {
                 // One that was called before the id was offered again is about its last use.
                 let reused = self.entries.get(&offer).and_then(|entry| entry.reused);
                 if reused.is_none_or(|offered| age <= now.saturating_duration_since(offered))
-                    && let Ok(entry) = self.claim(&offer, link, Duration::ZERO, now)
+                    && let Ok(entry) = self.claim(&offer, attempt, link, Duration::ZERO, now)
                 {
                     entry.acks.insert(pairing.rank);
                     self.settle(&offer, now);
                 }
             }
-            ToSender::Open { ticket, offer, timeout, wish } => {
+            ToSender::Open { ticket, offer, timeout, wish, attempt } => {
                 ensure!(!self.links[&link].tickets.contains_key(&ticket), Protocol, "it opened ticket {ticket} twice");
-                self.open(link, ticket, offer, Reader::new(pairing, timeout.min(super::LONGEST), wish), now);
+                let attempt = attempt.or_else(|| wish.as_ref().map(Wish::attempt));
+                self.open(link, ticket, offer, attempt, Reader::new(pairing, timeout.min(super::LONGEST), wish), now);
             }
             ToSender::Fetch { lane, chunk } => self.fetch(link, lane, chunk)?,
             ToSender::Ack { ticket, moved, confirm } => self.ack(link, ticket, &moved, confirm, now)?,
@@ -177,8 +185,15 @@ impl Sender {
             && self.links.values().all(|link| link.tickets.is_empty())
     }
 
-    fn claim(&mut self, id: &Arc<str>, link: LinkId, timeout: Duration, now: Instant) -> Result<&mut Entry> {
-        if let Some(ending) = self.ended.get(id, now) {
+    fn claim(
+        &mut self,
+        id: &Arc<str>,
+        attempt: Option<Attempt>,
+        link: LinkId,
+        timeout: Duration,
+        now: Instant,
+    ) -> Result<&mut Entry> {
+        if let Some(ending) = self.ended.get(id, attempt, now) {
             return Err(ended(id, &Ok(ending)));
         }
         let Link { pairing: by, awaited, flooded, .. } = self.links.get_mut(&link).expect("it has just spoken");
@@ -195,11 +210,12 @@ impl Sender {
             return Err(error);
         }
         let entry = self.entries.entry(id.clone()).or_insert_with(|| Entry::new(now, Some(awaited.clone())));
+        attempt.into_iter().for_each(|attempt| entry.begin(attempt));
         let claim = entry.claim.get_or_insert_with(|| by.clone());
         ensure!(
             claim.deployment == by.deployment,
             Claimed,
-            "offer {id:?} is claimed by the deployment of {claim}; an offer goes to one deployment only"
+            "offer {id:?} is claimed by the deployment of {claim}; an offer goes to one deployment only, and {RETRY}"
         );
         if claim.parts.is_empty() {
             *claim = by.clone();
@@ -208,14 +224,22 @@ impl Sender {
         Ok(entry)
     }
 
-    fn open(&mut self, link: LinkId, ticket: Key, id: Arc<str>, mut reader: Reader, now: Instant) {
+    fn open(
+        &mut self,
+        link: LinkId,
+        ticket: Key,
+        id: Arc<str>,
+        attempt: Option<Attempt>,
+        mut reader: Reader,
+        now: Instant,
+    ) {
         if self.links[&link].tickets.len() >= MAX_TICKETS_A_LINK {
             let error =
                 error!(Limit, "{MAX_TICKETS_A_LINK} receives of this rank are open already; let some end first");
             return self.actions.push(Action::to_receiver(link, ToReceiver::Refused { ticket, error }));
         }
-        let released = self.ended.get(&id, now) == Some(Ending::Released);
-        let answer = match self.claim(&id, link, reader.timeout, now) {
+        let released = self.ended.get(&id, attempt, now) == Some(Ending::Released);
+        let answer = match self.claim(&id, attempt, link, reader.timeout, now) {
             // A repeated ACK changes nothing, and is no mistake.
             Err(_) if released && !reader.awaits_word() => None,
             Err(error) => Some(ToReceiver::Refused { ticket, error }),
@@ -284,15 +308,15 @@ impl Sender {
     }
 
     fn end(&mut self, id: &Arc<str>, result: Result<Ending>, now: Instant) {
-        let Some(Entry { offer, claim, readers, moved, began, .. }) = self.entries.remove(id) else { return };
+        let Some(Entry { offer, claim, attempt, readers, moved, began, .. }) = self.entries.remove(id) else { return };
         self.timers.remove(id);
         for ((link, ticket), reader) in readers {
             self.links.entry(link).and_modify(|link| drop(link.tickets.remove(&ticket)));
             let refusal = reader.awaits_word().then(|| ToReceiver::Refused { ticket, error: ended(id, &result) });
             self.actions.extend(refusal.map(|refusal| Action::to_receiver(link, refusal)));
         }
-        if let Some((terms, _)) = offer {
-            self.ended.add(id.clone(), result.clone().unwrap_or(Ending::Failed), now + MEMORY);
+        if let Some(((terms, _), attempt)) = offer.zip(attempt) {
+            self.ended.add(id.clone(), result.clone().unwrap_or(Ending::Failed), attempt, now + MEMORY);
             self.actions
                 .push(Action::End(terms.key, Outcome { result, moved, via: claim, began, stuck_on: Vec::new() }));
         }
@@ -302,7 +326,9 @@ impl Sender {
 fn ended(id: &str, result: &Result<Ending>) -> Error {
     match result {
         Ok(Ending::Expired) => error!(OfferEnded, "offer {id:?} has expired; give it a longer timeout, or hold it"),
-        Ok(Ending::Released) => error!(OfferEnded, "offer {id:?} was already released; to reuse an id, offer first"),
+        Ok(Ending::Released) => {
+            error!(OfferEnded, "offer {id:?} was already released, by an earlier receive or release; {RETRY}")
+        }
         Ok(Ending::Cancelled) => error!(OfferEnded, "offer {id:?} was cancelled by its sender"),
         Ok(_) => error!(OfferEnded, "offer {id:?} has failed on its sender"),
         Err(error) => error!(OfferEnded, "offer {id:?} has failed on its sender: {error}"),

@@ -1,5 +1,6 @@
 mod faults;
 mod gids;
+mod partial_hosts;
 mod rails;
 mod reading;
 

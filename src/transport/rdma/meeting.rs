@@ -141,7 +141,15 @@ impl<'a> Meeting<'a> {
             None if Some(tier(ends)) != best => format!("{} (spare)", self.name(*ends)),
             None => self.name(*ends),
         };
-        Ok(faults.iter().map(in_words).collect::<Vec<_>>().join(", "))
+        let pairs = faults.iter().map(in_words).collect::<Vec<_>>().join(", ");
+        if best == Some(0) {
+            return Ok(pairs);
+        }
+        let slower = "the two ranks' own adapters do not reach each other, so bytes take a slower way through adapters \
+                      that are far from their GPUs; mend those that are down, route between the rails' subnets, or pair \
+                      ranks whose GPUs are on one rail";
+        tracing::warn!(?pairs, "{slower}");
+        Ok(format!("{pairs}; {slower}"))
     }
 
     /// This end's adapter first.
@@ -156,8 +164,12 @@ impl<'a> Meeting<'a> {
         self.prove(first.clone())?;
         self.prove(self.rails().second_choice(&first, &self.working()))?;
         if self.working().is_empty() {
+            self.prove(self.rails().all().filter(|ends| !self.results.contains_key(ends)).collect())?;
+        }
+        if self.working().is_empty() {
             let failed = first
                 .iter()
+                .chain(self.results.keys().filter(|ends| !first.contains(ends)))
                 .filter_map(|ends| Some(format!("{}: {}", self.name(*ends), self.results[ends].as_ref().err()?)));
             let failed: Vec<_> = failed.take(2).collect();
             return Err(error!(

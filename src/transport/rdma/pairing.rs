@@ -32,24 +32,31 @@ impl<'a> Rails<'a> {
         self.0[0][own].subnet.is_some() && self.0[0][own].subnet == self.0[1][other].subnet
     }
 
-    /// Whether subnets say which rails reach each other. If not, the fabric is routed or has no subnets.
-    fn are_known(self) -> bool {
-        self.all().any(|ends| self.share_a_subnet(ends))
+    /// Whether a pair is worth trying before all others have failed. Rails with a partner in their own subnet keep to it.
+    /// But the rails may be routed to each other, so two near ones are tried unless they have a near partner.
+    fn is_likely(self, ends: Ends) -> bool {
+        let [own, other] = self.placements(ends);
+        let has_partner = |end: usize| {
+            let partners = self.all().filter(|&pair| pair[end] == ends[end] && self.share_a_subnet(pair));
+            partners.map(|pair| self.tier(pair)).min().is_some_and(|best| self.tier(ends) > 0 || best == 0)
+        };
+        // Only RoCE has a GID to tell.
+        let same_link_layer = own.gid.is_some() == other.gid.is_some();
+        self.share_a_subnet(ends) || same_link_layer && !has_partner(0) && !has_partner(1)
     }
 
     pub fn first_choice(self) -> Vec<Ends> {
-        let known = self.are_known();
-        self.choose(|ends| !known || self.share_a_subnet(ends))
+        self.choose(|ends| self.is_likely(ends))
     }
 
     /// What else to probe, when only `working` of the first choice work.
     pub fn second_choice(self, first: &[Ends], working: &[Ends]) -> Vec<Ends> {
-        let failed: Vec<_> = first.iter().filter(|ends| !working.contains(ends)).collect();
+        let guessed_wrong = |ends: &&Ends| !working.contains(ends) && !self.share_a_subnet(**ends);
+        let failed: Vec<_> = first.iter().filter(guessed_wrong).collect();
         let wanted = |ends: &Ends| {
-            working.is_empty()
-                || !self.are_known() && failed.iter().any(|failed| failed[0] == ends[0] || failed[1] == ends[1])
+            working.is_empty() || failed.iter().any(|failed| failed[0] == ends[0] || failed[1] == ends[1])
         };
-        self.all().filter(|ends| !first.contains(ends) && wanted(ends)).collect()
+        self.all().filter(|ends| !first.contains(ends) && wanted(ends) && self.is_likely(*ends)).collect()
     }
 
     /// A first choice that failed stays, to be used once it is back, unless both its rails work with other partners.
@@ -84,6 +91,8 @@ impl<'a> Rails<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::support::hosts::Host;
+    use crate::topology::{Choice, Family, Topology};
 
     /// The first `near` of them are near. Rail 0 stands for no subnet.
     fn host(rails: &[u8], near: usize) -> Vec<Placement> {
@@ -103,6 +112,38 @@ mod tests {
         Rails([ours, theirs]).first_choice()
     }
 
+    fn placements(host: &Host, gpu: usize) -> Vec<Placement> {
+        let topology = Topology::at(host.write().path());
+        let place = |Choice { adapter, near }| {
+            let gid = adapter.gid(None).unwrap();
+            let subnet = gid.as_ref().and_then(|gid| gid.subnet);
+            Placement { name: adapter.name.clone(), near, subnet, gid: gid.map(|gid| gid.to_string()) }
+        };
+        topology.rails(Family::Verbs, Some(&host.gpus[gpu].address()), &[]).unwrap().into_iter().map(place).collect()
+    }
+
+    #[test]
+    fn ranks_take_their_own_rails_though_only_the_front_end_ports_share_a_subnet() {
+        let shapes: [(fn(u8) -> Host, &str); 4] = [
+            (|host| Host::routed(host).with_storage_nic(host), "mlx5_0 mlx5_3"),
+            (|host| Host::roce(host).with_storage_nic(host), "mlx5_0 mlx5_3"),
+            (|host| Host::infiniband().with_storage_nic(host), "mlx5_0 mlx5_3"),
+            (Host::gb200, "ib0 ib3"),
+        ];
+        for (shape, expected) in shapes {
+            let (ours, theirs) = (placements(&shape(1), 0), placements(&shape(2), 3));
+            let rails = Rails([&ours, &theirs]);
+            let first = rails.first_choice();
+            let names = |&ends: &Ends| rails.placements(ends).map(|end| end.name.as_str()).join(" ");
+            let chosen: Vec<_> = rails.last_choice(&first, &first).iter().map(names).collect();
+            assert_eq!(chosen[0], expected);
+            assert!(
+                chosen.len() == 3 && !chosen.concat().contains("mlx5_8") && !chosen.concat().contains("front"),
+                "{chosen:?}"
+            );
+        }
+    }
+
     #[test]
     fn unequal_numbers_of_rails_are_all_used_evenly() {
         assert_eq!(first(&host(&[0; 4], 4), &host(&[0; 2], 2)), [[0, 0], [1, 1], [2, 0], [3, 1]]);
@@ -116,7 +157,12 @@ mod tests {
 
     #[test]
     fn ranks_on_different_isolated_rails_each_lend_a_far_adapter() {
-        assert_eq!(first(&host(&[1, 2, 3, 4], 1), &host(&[3, 4, 1, 2], 1)), [[0, 2], [2, 0]]);
+        let (ours, theirs) = (host(&[1, 2, 3, 4], 1), host(&[3, 4, 1, 2], 1));
+        let (rails, lent) = (Rails([&ours, &theirs]), [[0, 2], [2, 0]]);
+        let first = rails.first_choice();
+        assert_eq!(first, [[0, 0], [0, 2], [2, 0]]);
+        assert!(rails.second_choice(&first, &lent).is_empty());
+        assert_eq!(rails.last_choice(&first, &lent), lent);
     }
 
     #[test]

@@ -37,6 +37,7 @@ pub(super) fn open(
 ) -> Result<(Vec<Rail>, Face, Account)> {
     // The libraries call CUDA themselves, and would otherwise make a context on GPU 0.
     let gpu = device.map(|device| device.make_current().and_then(|()| device.pci_address())).transpose()?;
+    let topology = gpu.iter().fold(topology, |topology, gpu| topology.for_gpu(gpu));
     let back_end = if options.transport == Transport::Efa { efa::open } else { roce::open };
     let adapters = back_end(options, &topology, gpu.as_deref())?;
     let (mut rails, face, account) = ready(options, adapters, pool, device)?;

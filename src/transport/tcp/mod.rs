@@ -8,18 +8,23 @@ mod sending;
 mod stream;
 
 use super::control::{self, Control, broken};
-use super::{Channel, Local, Parcel, Settings, random};
+use super::{Channel, Local, Parcel, Settings, Tell, close_in_children, random};
 use crate::Result;
 use crate::copy::Done;
 use crate::error::{ensure, error};
 use crate::memory::{Pool, Segment, Space};
 use crate::plan::{Path, Side};
+use crossbeam_channel::RecvTimeoutError;
 use parking_lot::Mutex;
 use receiving::Receiving;
 use sending::Sending;
 use std::collections::HashMap;
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
+use std::time::Duration;
+
+/// A peer that closes ends its streams first. Its word on the control connection gets this long to follow.
+const GRACE: Duration = Duration::from_secs(1);
 
 type Token = [u8; 16];
 
@@ -53,6 +58,7 @@ fn dial(control: &mut Control, settings: Settings) -> Result<Vec<Arc<TcpStream>>
     ensure!(tokens.len() == settings.streams, Protocol, "it offers {} streams for {}", tokens.len(), settings.streams);
     let dial = |token| {
         let socket = TcpStream::connect_timeout(&peer, settings.timeout).map_err(broken)?;
+        close_in_children(&socket);
         control::call_stream(&socket, token).map(|()| Arc::new(socket))
     };
     tokens.iter().map(dial).collect()
@@ -64,13 +70,24 @@ pub(super) fn open(control: &mut Control, local: &Local, settings: Settings) -> 
         Side::Receiver => dial(control, settings)?,
     };
     let (sending, receiving) = (Arc::new(Sending::new(sockets.len())), Arc::default());
-    let channel = Tcp { sockets, settings, sending, receiving };
+    let ((attach, attached), (_open, closed)) = (crossbeam_channel::bounded::<Tell>(1), crossbeam_channel::bounded(0));
+    let channel = Tcp { sockets, settings, sending, receiving, attach, _open };
     for (index, socket) in channel.sockets.iter().enumerate() {
-        let stream = stream::Stream::new(socket.clone(), settings.timeout).map_err(broken)?;
+        let stream = stream::Stream::new(socket.clone(), settings.timeout);
+        let stream = stream.map_err(|cause| error!(System, "cannot set a data stream up: {cause}; lower `streams`"))?;
+        let (attached, closed) = (attached.clone(), closed.clone());
         let (sending, receiving) = (channel.sending.clone(), channel.receiving.clone());
         let serve = move || match settings.side {
             Side::Sender => sending.serve(index, stream, settings.mode),
-            Side::Receiver => receiving.serve(stream),
+            Side::Receiver => {
+                // Even an idle link is dropped, so that the next request connects afresh.
+                let cause = receiving.serve(stream);
+                if closed.recv_timeout(GRACE) == Err(RecvTimeoutError::Timeout)
+                    && let Ok(tell) = attached.recv()
+                {
+                    tell(Err(cause));
+                }
+            }
         };
         let thread = std::thread::Builder::new().name("kvferry-tcp".into()).spawn(serve);
         thread.map_err(|cause| error!(System, "cannot start a stream's thread: {cause}; lower `streams`"))?;
@@ -83,6 +100,10 @@ struct Tcp {
     settings: Settings,
     sending: Arc<Sending>,
     receiving: Arc<Receiving>,
+    /// To the first stream that dies.
+    attach: crossbeam_channel::Sender<Tell>,
+    /// Its drop tells the streams' threads that the link has closed.
+    _open: crossbeam_channel::Sender<()>,
 }
 
 impl Channel for Tcp {
@@ -98,6 +119,10 @@ impl Channel for Tcp {
 
     fn staging(&self) -> Result<Arc<Pool>> {
         Ok(Segment::new(self.settings.staging_bytes() as usize)?.into_pool())
+    }
+
+    fn attach(&self, tell: Tell) {
+        let _ = self.attach.try_send(tell);
     }
 
     fn expose(&self, lane: usize, from: Parcel) {

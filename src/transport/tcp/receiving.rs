@@ -1,11 +1,10 @@
 //! The receiver's end of the data streams.
 
-use super::stream::Stream;
+use super::stream::{Stream, died};
 use crate::copy::Done;
 use crate::error::error;
 use crate::protocol::LANES;
 use crate::transport::Parcel;
-use crate::transport::control::broken;
 use crate::{Error, Result};
 use parking_lot::Mutex;
 
@@ -37,8 +36,8 @@ impl Receiving {
         self.0.lock().landings.get_mut(lane)?.take()
     }
 
-    /// The life of one stream's thread.
-    pub fn serve(&self, mut stream: Stream) {
+    /// The life of one stream. Returns why it has ended.
+    pub fn serve(&self, mut stream: Stream) -> Error {
         let error = loop {
             if let Err(error) = self.land(&mut stream) {
                 break error;
@@ -46,12 +45,13 @@ impl Receiving {
         };
         self.0.lock().broken = Some(error.clone());
         (0..LANES).for_each(|lane| self.fail(lane, error.clone()));
+        error
     }
 
     fn land(&self, stream: &mut Stream) -> Result<()> {
-        let lane = stream.next_lane().map_err(broken)?;
+        let lane = stream.next_lane().map_err(died)?;
         let (to, done) = self.take(lane).ok_or_else(|| error!(Protocol, "nothing is expected on lane {lane}"))?;
-        let placed = stream.receive(&to).map_err(broken);
+        let placed = stream.receive(&to).map_err(died);
         done(placed.clone().flatten().map(|()| 1));
         placed.map(drop)
     }

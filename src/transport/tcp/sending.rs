@@ -1,11 +1,10 @@
 //! The sender's end of the data streams.
 
-use super::stream::Stream;
+use super::stream::{Stream, died};
 use crate::copy::Done;
 use crate::plan::Mode;
 use crate::protocol::LANES;
 use crate::transport::Parcel;
-use crate::transport::control::broken;
 use crossbeam_channel::{Receiver, Sender};
 use parking_lot::Mutex;
 use std::io;
@@ -40,7 +39,7 @@ impl Sending {
     pub fn serve(&self, index: usize, mut stream: Stream, mode: Mode) {
         if mode == Mode::Write {
             for (lane, from, done) in self.queues[index].1.iter().map_while(|job| job) {
-                done(stream.send(lane, &from).map(|()| 1).map_err(broken));
+                done(stream.send(lane, &from).map(|()| 1).map_err(died));
             }
         } else {
             // When this ends, dropping the stream closes it, and that tells the receiver.

@@ -3,11 +3,15 @@
 //! A chunk always travels whole, so that the stream stays in step. Once its request has ended, the sender sends zeros
 //! for the rest and the receiver drops the rest. Neither waits for the socket while it may touch the pool.
 
-use crate::Result;
 use crate::copy::host;
+use crate::error::error;
 use crate::memory::Extent;
+use crate::transport::control::broken;
 use crate::transport::{Parcel, iovec};
+use crate::{Error, Result};
+use memmap2::MmapMut;
 use rustix::event::{PollFd, PollFlags};
+use rustix::net::sockopt;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::AsRawFd;
@@ -21,7 +25,7 @@ const VECTORED_BYTES: u64 = 1 << 20;
 
 pub(super) struct Stream {
     socket: Arc<TcpStream>,
-    bounce: Vec<u8>,
+    bounce: MmapMut,
 }
 
 impl Stream {
@@ -29,9 +33,15 @@ impl Stream {
         socket.set_nodelay(true)?;
         socket.set_read_timeout(None)?;
         socket.set_write_timeout(None)?;
-        // Heartbeats watch only the control connection.
-        rustix::net::sockopt::set_tcp_user_timeout(&*socket, timeout.as_millis() as u32)?;
-        Ok(Self { socket, bounce: vec![0; BOUNCE_BYTES as usize] })
+        // Heartbeats watch only the control connection. These probes find an idle stream that has died, and keep
+        // firewalls and NAT from forgetting it.
+        let interval = Duration::from_secs((timeout / 5).as_secs().clamp(1, 12));
+        sockopt::set_tcp_user_timeout(&*socket, timeout.as_millis() as u32)?;
+        sockopt::set_tcp_keepidle(&*socket, interval)?;
+        sockopt::set_tcp_keepintvl(&*socket, interval)?;
+        sockopt::set_socket_keepalive(&*socket, true)?;
+        // A mapping, since a failure to allocate would abort the process.
+        Ok(Self { socket, bounce: MmapMut::map_anon(BOUNCE_BYTES as usize)? })
     }
 
     pub fn next_lane(&mut self) -> io::Result<usize> {
@@ -104,6 +114,17 @@ impl Stream {
             }
         }
         Ok(moved)
+    }
+}
+
+/// What an error on a data stream means.
+pub(super) fn died(cause: io::Error) -> Error {
+    match cause.kind() {
+        ErrorKind::TimedOut => error!(
+            PeerLost,
+            "a data stream has had no answer for `peer_timeout`; check the network, and any firewall or NAT on the way"
+        ),
+        _ => broken(cause).within("a data stream"),
     }
 }
 

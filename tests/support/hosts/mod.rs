@@ -65,6 +65,8 @@ pub struct Host {
     pub enas: Vec<Slot>,
     /// `None` is unlimited.
     pub memlock: Option<u64>,
+    /// The GPUs whose device nodes the container has, if that is known.
+    pub granted: Option<Vec<usize>>,
 }
 
 impl Host {
@@ -101,6 +103,47 @@ impl Host {
         let nic = |rail| Nic::roce(format!("mlx5_{rail}"), slot(rail, 3), &format!("10.0.{rail}.{host}/24"));
         let (gpus, nics) = (0..8).map(|rail| (slot(rail, 4), nic(rail))).unzip();
         Self { gpus, gpu_id: 0x2330, nics, ..Self::default() }
+    }
+
+    /// Eight routed rails, on which each port has a /31 of its own with its leaf switch.
+    pub fn routed(host: u8) -> Self {
+        let mut routed = Self::roce(host);
+        for (rail, nic) in routed.nics.iter_mut().enumerate() {
+            *nic = Nic::roce(nic.name.clone(), nic.slot, &format!("10.{rail}.{host}.1/31"));
+        }
+        routed
+    }
+
+    /// Eight InfiniBand rails.
+    pub fn infiniband() -> Self {
+        let mut host = Self::roce(1);
+        host.nics.iter_mut().for_each(|nic| *nic = Nic::new(nic.name.clone(), nic.slot, Link::InfiniBand, 400));
+        host
+    }
+
+    /// A tray: on each of two processors, two GPUs, two InfiniBand adapters and a front-end Ethernet port, each on a root
+    /// complex of its own. Its buses are invented.
+    pub fn gb200(host: u8) -> Self {
+        let mut tray = Self { gpu_id: 0x2941, ..Self::default() };
+        for numa in 0..2 {
+            let slot = |place: u8| {
+                let root = 0x80 * numa + 0x10 * place;
+                Slot { root, bus: root + 1, switched: false, numa: numa.into() }
+            };
+            tray.gpus.extend([slot(4), slot(5)]);
+            let rail = |place| Nic::new(format!("ib{}", 2 * numa + place), slot(place), Link::InfiniBand, 400);
+            tray.nics.extend([rail(0), rail(1)]);
+            let address = format!("192.168.{numa}.{host}/16");
+            tray.nics.push(Nic { gbps: 200, ..Nic::roce(format!("front{numa}"), slot(3), &address) });
+        }
+        tray
+    }
+
+    /// As a Kubernetes pod sees it: sysfs is whole, and only these devices have their nodes.
+    pub fn pod(mut self, gpus: std::ops::Range<usize>, nics: std::ops::Range<usize>) -> Self {
+        self.granted = Some(gpus.collect());
+        self.nics.iter_mut().enumerate().for_each(|(index, nic)| nic.has_node = nics.contains(&index));
+        self
     }
 
     /// Adds `mlx5_8`, at `192.168.0.host/16` and 100 Gb/s, on node 0 and beside no GPU.

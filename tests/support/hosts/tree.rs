@@ -31,6 +31,7 @@ impl Host {
             "kernel": "6.8.0",
             "memlock": self.memlock.map_or(json!("unlimited"), |bytes| json!({ "bytes": bytes })),
             "devices": nodes.map(|(number, _)| format!("uverbs{number}")).collect::<Vec<_>>(),
+            "gpus": self.granted.as_ref().map(|gpus| gpus.iter().map(|&gpu| self.gpus[gpu].address()).collect::<Vec<_>>()),
             "interfaces": interfaces.collect::<Vec<_>>(),
         });
         tree.file("kvferry-host.json", side);

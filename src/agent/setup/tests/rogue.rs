@@ -44,7 +44,7 @@ impl Rogue {
 
     fn open(&mut self, ticket: u64, offer: &str, tokens: Range<u64>) -> Result<()> {
         let wish = Some(Wish { tokens: vec![Some(tokens)], tag: None });
-        match self.ask(ToSender::Open { ticket, offer: offer.into(), timeout: PATIENCE, wish })? {
+        match self.ask(ToSender::Open { ticket, offer: offer.into(), timeout: PATIENCE, wish, attempt: None })? {
             ToReceiver::Refused { error, .. } => Err(error),
             _ => Ok(()),
         }
@@ -154,9 +154,9 @@ fn a_member_cannot_make_a_sender_keep_more_than_calls_could() {
     assert_refused(twice.open(0, "b", 0..1), Code::PeerLost, "ticket 0 twice");
 
     let mut many = rogue();
-    let open = |ticket| ToSender::Open { ticket, offer: "r".into(), timeout: PATIENCE, wish: None };
+    let open = |ticket| ToSender::Open { ticket, offer: "r".into(), timeout: PATIENCE, wish: None, attempt: None };
     (0..=65_536).for_each(|ticket| many.link.control.push(&Message::ToSender(open(ticket))));
-    let beat = ToSender::Hold { offer: "r".into(), timeout: PATIENCE };
+    let beat = ToSender::Hold { offer: "r".into(), timeout: PATIENCE, attempt: None };
     let answers: Vec<_> = (0..=65_536).map(|_| many.ask(beat.clone()).unwrap()).collect();
     assert!(matches!(answers[65_535], ToReceiver::Opened { .. }));
     assert!(matches!(&answers[65_536], ToReceiver::Refused { error, .. } if error.code() == Code::Limit));
