@@ -17,6 +17,8 @@ install() {
 install current libfabric=2.6 ucx=1.22
 # An older release to run against, and the last that conda-forge ships with headers.
 install older libfabric=1.22
+# The last that crashes if the entries of a restarted peer are removed in the wrong order.
+install previous libfabric=2.5
 
 sim=$root/tests/support/efa-sim
 if [ ! -e "$rig/libefa-sim.so" ] || [ -n "$(find "$sim" -newer "$rig/libefa-sim.so")" ]; then

@@ -9,6 +9,8 @@ mod workers;
 pub(crate) use completion::Done;
 use completion::{Completion, catch_panic};
 pub use device::After;
+#[cfg(test)]
+pub(crate) use device::DeviceMapping;
 pub(crate) use device::{Device, DmaBuf};
 pub(crate) use workers::Workers;
 

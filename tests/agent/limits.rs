@@ -6,7 +6,7 @@ use crate::oracle::{Shape, gqa, tp};
 use crate::plain::{Plain, table};
 use crate::says;
 use crate::support::pool::Kind;
-use kvferry::{Code, Config, Ending, Offer, Publish, Receive};
+use kvferry::{Blocks, Code, Config, Ending, Offer, Publish, Receive};
 use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use std::net::{TcpListener, TcpStream};
 
@@ -182,4 +182,39 @@ fn a_frozen_prefill_holds_up_no_other() {
         decode.ends(1, Ending::Received);
         decode.assert_exact();
     }
+}
+
+#[test]
+fn a_table_past_the_limit_is_refused_without_being_copied() {
+    let rank = Plain::new(1, 1, &Config::default());
+    let endless = || std::iter::repeat(0).filter(|_| true);
+    for blocks in [Blocks::new().table("attn", 0..1i64 << 40), Blocks::new().table("attn", endless())] {
+        crate::says(rank.agent.offer("r", Offer::new(blocks, 1)), Code::Limit, &["the limit is 16777216"]);
+    }
+}
+
+/// One wait reports 256 sockets, so the others' heartbeats are still unread when the process first looks at the clock.
+#[test]
+fn a_process_that_was_stopped_with_hundreds_of_links_blames_none_of_its_peers() {
+    const LINKS: usize = 300;
+    if !has_many_files() {
+        return;
+    }
+    let mut prefill = Prefill::new(Model::Narrow, Kind::Ordinary, r#"{"peer_timeout": 3, "staging_bytes": "32KiB"}"#);
+    let source = prefill.offer("r");
+    let patient = config(r#"{"peer_timeout": 600, "staging_bytes": "32KiB"}"#);
+    let mut decodes: Vec<_> = (0..LINKS).map(|_| Model::Narrow.engine(Kind::Ordinary, &patient)).collect();
+    let links =
+        |decodes: &[Engine]| decodes.iter().map(|decode| decode.ranks[0].agent.stats().links.len()).sum::<usize>();
+    for (index, decode) in decodes.iter().enumerate() {
+        decode.each(|agent| agent.hold(&format!("held {index}"), &source, PATIENCE).unwrap());
+        eventually("linked", || links(&decodes[index..=index]) == 1);
+    }
+    prefill.signal(Signal::STOP);
+    std::thread::sleep(std::time::Duration::from_secs(4));
+    prefill.signal(Signal::CONT);
+    decodes[0].receive("r", &source, 0..48);
+    decodes[0].ends(1, Ending::Received);
+    decodes[0].stays_quiet();
+    assert_eq!(links(&decodes), LINKS);
 }

@@ -14,6 +14,7 @@ mod plain;
 mod processes;
 mod proxy;
 mod refusals;
+mod retries;
 mod stragglers;
 mod streaming;
 mod strides;

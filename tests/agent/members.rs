@@ -33,6 +33,23 @@ fn listening_beyond_loopback_needs_a_secret_or_an_opt_out() {
 }
 
 #[test]
+fn an_advertised_address_that_cannot_lead_to_the_agent_is_refused() {
+    for (listen, advertise, words) in [
+        ("0.0.0.0:0", "0.0.0.0", "no peer can call"),
+        ("0.0.0.0:0", "[::]:7000", "no peer can call"),
+        ("0.0.0.0:0", "224.0.0.1", "no peer can call"),
+        ("0.0.0.0:0", "::1", "listens only on 0.0.0.0"),
+        ("127.0.0.1:0", "192.0.2.1", "listens only on 127.0.0.1"),
+    ] {
+        let has_ipv6 = TcpListener::bind("[::1]:0").is_ok();
+        let settings = format!(r#"{{"listen": "{listen}", "advertise": "{advertise}", "insecure": true}}"#);
+        if advertise != "::1" || has_ipv6 {
+            says(Agent::new(Layout::new(), Vec::new(), config(&settings)), Code::Config, &[words]);
+        }
+    }
+}
+
+#[test]
 fn only_a_common_secret_gets_in_and_files_list_several_for_rotation() {
     let mut file = tempfile::NamedTempFile::new().unwrap();
     write!(file, "\u{feff}the new secret of ours\r\n\r\nthe old secret of ours \r\n").unwrap();

@@ -44,6 +44,14 @@ int main(void) {
     REFUSED(kvferry_agent_offer(agent, "r", &offer, 1), "KVFERRY_OFFER_STREAM");
     assert(!text);
 
+    // Sizes past a limit are refused before a byte is read.
+    kvferry_bytes card;
+    assert(!kvferry_agent_card(agent, &card) && !kvferry_agent_join(agent, &card, 1));
+    REFUSED(kvferry_agent_offer(agent, "r", &(kvferry_offer){.size = sizeof offer, .tag = {pool, 1ull << 32}}, 1), "tag");
+    kvferry_table huge = {.group = "state", .blocks = &(int64_t){0}, .block_count = 1ull << 32};
+    offer = (kvferry_offer){.size = sizeof offer, .tables = &huge, .table_count = 1};
+    assert(kvferry_agent_offer(agent, "r", &offer, 1) == KVFERRY_ERROR_LIMIT);
+
     kvferry_event *event;
     assert(!kvferry_agent_close(agent) && !kvferry_agent_close(agent));
     assert(!kvferry_agent_poll(agent, INFINITY, &event) && !event);

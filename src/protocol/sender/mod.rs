@@ -27,7 +27,7 @@ const MAX_ENTRIES: usize = 1 << 18;
 const OWN_ENTRIES: usize = 256;
 const MAX_TICKETS_A_LINK: usize = 1 << 16;
 
-const RETRY: &str = "a retry needs a new id or a new tag";
+const RETRY: &str = "a retry needs a new id or a new tag, and after a bare `release` or `hold`, a new id";
 
 /// What stays fixed for the life of an offer.
 #[derive(Debug)]

@@ -143,7 +143,7 @@ impl Engine {
         }
         let ended = self.excuse_since(now);
         self.polled = self.is_working().then_some(ended);
-        if busy || self.resources.health_changed {
+        if busy || commanded || self.resources.health_changed {
             self.publish();
         }
         self.resources.finished.drain(..).for_each(|(done, result)| done(result));

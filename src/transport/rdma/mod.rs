@@ -24,6 +24,8 @@ mod self_test;
 #[cfg(test)]
 pub(crate) mod simulation;
 mod start;
+#[cfg(test)]
+mod start_tests;
 
 pub(super) use channel::open;
 #[cfg(feature = "cli")]

@@ -1,7 +1,8 @@
 //! Which copy of a vendor's library is used, and the environments in which it would abort or change the path.
 
-use super::{assert_says, efa, engine, isolated, line, rig, start, two_rails, ucx_on_tcp};
-use crate::engine::{config, transfer};
+use super::liveness::Switch;
+use super::{assert_says, efa, engine, isolated, line, rig, serve, start, two_rails, ucx_on_tcp};
+use crate::engine::{config, eventually, transfer};
 use crate::support::hosts::Host;
 use kvferry::{Code, Config};
 use libloading::os::unix::Library;
@@ -76,6 +77,46 @@ fn an_older_libfabric_carries_transfers() {
         let (mut prefill, mut decode) = two_rails(json!({"mode": (["read", "write"][case])}));
         assert_says(&line(&decode.ranks[0].agent), &["provider efa of libfabric 1.22"]);
         transfer(&mut prefill, &mut decode, "r", 0..128);
+    });
+}
+
+#[test]
+fn adapters_that_read_take_the_device_rdma_setting_of_awss_images() {
+    let older = "KVFERRY_LIBFABRIC=$RIG/older/lib/libfabric.so.1";
+    isolated(&["FI_EFA_USE_DEVICE_RDMA=1 EFA_SIM_CAPS=3", &format!("FI_EFA_USE_DEVICE_RDMA=1 {older}")], |_| {
+        let (mut prefill, mut decode) = two_rails(json!({}));
+        assert_says(&transfer(&mut prefill, &mut decode, "r", 0..128)[0].report.why, &["provider efa on"]);
+    });
+}
+
+#[test]
+fn adapters_without_unsolicited_write_receives_get_efa_direct() {
+    isolated(&["EFA_SIM_CAPS=15"; 2], |case| {
+        let (mut prefill, mut decode) = two_rails(json!({"mode": (["read", "write"][case])}));
+        assert_says(&transfer(&mut prefill, &mut decode, "r", 0..128)[0].report.why, &["provider efa-direct on"]);
+    });
+}
+
+/// Each prefill gets the queue pair number that the last one had, and the first is still known when the second comes.
+#[test]
+fn a_peer_that_restarts_with_its_old_queue_pair_does_not_crash_libfabric_2_5() {
+    isolated(&["KVFERRY_LIBFABRIC=$RIG/previous/lib/libfabric.so.1"], |_| {
+        let start = |adapter| engine(&efa(&[adapter], json!({"path": "packed", "staging_bytes": "1MiB"})));
+        let (mut decode, mut first) = (start(0), start(1));
+        assert_says(&line(&decode.ranks[0].agent), &["provider efa-direct of libfabric 2.5"]);
+        serve(&mut first, &mut decode, "first");
+        let stall = Switch::on("stall-deregistration", 0);
+        drop(first);
+        eventually("being released", || stall.has_caught_a_call());
+        let mut second = start(1);
+        serve(&mut second, &mut decode, "second");
+        drop(stall);
+        // Each new peer has the table tidied.
+        for (request, departing) in [("third", None), ("fourth", Some(second))] {
+            drop(departing);
+            decode.stays_quiet();
+            serve(&mut start(2), &mut decode, request);
+        }
     });
 }
 

@@ -3,6 +3,7 @@
 mod bindings;
 mod gpu;
 mod libraries;
+mod liveness;
 mod rails;
 mod registration;
 mod soft_roce;

@@ -37,12 +37,14 @@ EXPORT struct ibv_device **ibv_get_device_list(int *count)
 	Dl_info caller;
 
 	if (list && dladdr(__builtin_return_address(0), &caller) && world_open()) {
-		if (strstr(basename(caller.dli_fname), "libfabric")) {
+		const char *library = basename(caller.dli_fname);
+
+		if (!strstr(library, "libfabric") && !strstr(library, "librdmacm"))
+			found = roce_list_devices(list);
+		if (!found && !strstr(library, "libuct") && !strstr(library, "librdmacm")) {
 			pthread_once(&once, name_devices);
 			for (; found < config.devices; found++)
 				list[found] = &devices[found].verbs;
-		} else if (!strstr(basename(caller.dli_fname), "librdmacm")) {
-			found = roce_list_devices(list);
 		}
 	}
 	if (count)
@@ -300,6 +302,7 @@ EXPORT struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *address, size_t 
 
 	if (!length || length > config.max_mr || end < start || (access & IBV_ACCESS_REMOTE_WRITE && !writable))
 		return fail(EINVAL);
+	nic_stall(context_nic(pd->context), "stall-registration");
 	/* Like pinning, this faults every page in and refuses unusable memory. */
 	if (madvise((void *)first_page, end - first_page, writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ))
 		return fail(EFAULT);
@@ -345,6 +348,7 @@ static void unmap_dmabuf(void *address, size_t length)
 /* Copies run under the same lock, so none touches the region after this. */
 EXPORT int ibv_dereg_mr(struct ibv_mr *mr)
 {
+	nic_stall(context_nic(mr->context), "stall-deregistration");
 	world_lock();
 	const bool dmabuf = world->regions[mr->handle].iova != (uint64_t)mr->addr;
 	world->regions[mr->handle].owner = 0;

@@ -162,6 +162,10 @@ void world_lock(void);
 void world_unlock(void);
 void fair_mutex_init(pthread_mutex_t *mutex, bool shared);
 bool nic_is_down(unsigned nic);
+/* Whether the file FAULT.HOST.DEVICE exists. */
+bool nic_has_fault(unsigned nic, const char *fault);
+/* Waits for as long as that file exists, and writes a byte to it to say so. */
+void nic_stall(unsigned nic, const char *fault);
 void nic_gid(unsigned nic, uint8_t gid[16]);
 void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 _Noreturn void die(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -18,6 +18,9 @@
 static bool ever_answered[MAX_DEVICES][MAX_NICS];
 static enum __attribute__((packed)) { UNCHECKED, UP, DOWN } link_state[MAX_NICS];
 
+/* Pools and staging are this large, and what probes use is not. */
+#define CACHE_REGION (1 << 20)
+
 void transport_begin_round(void)
 {
 	memset(link_state, UNCHECKED, sizeof link_state);
@@ -78,6 +81,9 @@ static int check_local(struct flight *flight, struct iovec buffers[SEND_SPANS])
 		buffers[i].iov_base = world_translate(pd, span->key & KEY_MASK, span->address, span->length,
 						      request->op == OP_READ ? IBV_ACCESS_LOCAL_WRITE : 0);
 		if (!buffers[i].iov_base)
+			return ST_BAD_LKEY;
+		if (rdma && world->regions[span->key % MAX_REGIONS].length >= CACHE_REGION &&
+		    nic_has_fault(source_of(flight)->nic, "refuse-cache"))
 			return ST_BAD_LKEY;
 	}
 	return ST_OK;

@@ -180,12 +180,36 @@ bool world_open(void)
 	return config.dir;
 }
 
-bool nic_is_down(unsigned nic)
+static int open_fault(unsigned nic, const char *fault)
 {
 	char path[PATH_MAX];
 
-	snprintf(path, sizeof path, "%s/down.%u.%u", config.dir, nic / MAX_DEVICES, nic % MAX_DEVICES);
-	return access(path, F_OK) == 0;
+	snprintf(path, sizeof path, "%s/%s.%u.%u", config.dir, fault, nic / MAX_DEVICES, nic % MAX_DEVICES);
+	return open(path, O_WRONLY | O_CLOEXEC);
+}
+
+bool nic_has_fault(unsigned nic, const char *fault)
+{
+	const int file = open_fault(nic, fault);
+
+	return file >= 0 && !close(file);
+}
+
+bool nic_is_down(unsigned nic)
+{
+	return nic_has_fault(nic, "down");
+}
+
+void nic_stall(unsigned nic, const char *fault)
+{
+	const int file = open_fault(nic, fault);
+
+	if (file < 0)
+		return;
+	if (write(file, "!", 1) < 0 || close(file))
+		die("cannot write to the file of %s: %m", fault);
+	while (nic_has_fault(nic, fault))
+		usleep(1000);
 }
 
 /* fe80::efa:HOST:DEVICE */

@@ -123,3 +123,21 @@ impl Host {
         poster.rdma.take_keys(keys);
     }
 }
+
+#[test]
+fn a_bug_on_the_fabrics_thread_drops_its_links_and_makes_it_unhealthy() {
+    let network = Network::new(Keys::Fresh, std::time::Duration::ZERO);
+    let [mut ours, theirs] = [(); 2].map(|()| Host::new(&network, 1, 8, &Pool::of_buffers(&[])));
+    let (side, mode, path, timeout) = (Side::Receiver, Mode::Read, crate::Path::Packed, GIVE_UP);
+    let link = ours.open(&theirs, Settings { side, mode, path, streams: 1, chunk_bytes: 64, timeout });
+    let (tell, told) = crossbeam_channel::unbounded();
+    crate::transport::Channel::attach(&*link, Box::new(move |word| tell.send(word).unwrap()));
+    ours.fabric.shared.run(|_| panic!("a planted bug"));
+    ours.engine.run(&ours.commands);
+    for error in [told.try_recv().unwrap().unwrap_err(), ours.fabric.health().unwrap_err()] {
+        assert!(
+            error.to_string().contains("thread has stopped") && error.to_string().contains("a planted bug"),
+            "{error}"
+        );
+    }
+}
