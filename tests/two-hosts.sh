@@ -2,6 +2,7 @@
 # Runs `bench` between two network namespaces, as between two hosts. Usage: tests/two-hosts.sh PATH_TO_KVFERRY
 set -euo pipefail
 kvferry=$1
+unset KVFERRY_SYSFS # tests/fabrics.sh makes a RoCE host
 
 if [ "${2:-}" != inside ]; then
     isolate=(unshare --map-root-user --net)

@@ -47,7 +47,7 @@ pub const UCP_OP_ATTR_FIELD_MEMH: u32 = 1 << 8;
 pub const UCP_EP_CLOSE_FLAG_FORCE: u32 = 1 << 0;
 
 macro_rules! api {
-    ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+    ($(#[$safety:meta])+ $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
         /// The calls. They are valid while their library stays loaded.
         pub struct Api {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
@@ -56,7 +56,7 @@ macro_rules! api {
         impl Api {
             /// # Safety
             ///
-            /// `library` must be libucp, through which the calls of libuct and libucs are found too.
+            $(#[$safety])+
             pub unsafe fn new(library: &Library) -> Result<Self, libloading::Error> {
                 // SAFETY: each field has the type of its symbol.
                 unsafe { Ok(Self { $($name: *library.get(stringify!($name))?,)* }) }
@@ -65,7 +65,11 @@ macro_rules! api {
     };
 }
 
+// After the macro, which it uses.
+pub mod verbs;
+
 api! {
+    /// `library` must be libucp, through which the calls of libuct and libucs are found too.
     fn ucp_get_version(*mut c_uint, *mut c_uint, *mut c_uint);
     fn ucs_status_string(ucs_status_t) -> *const c_char;
     fn uct_query_components(*mut *mut Handle, *mut c_uint) -> ucs_status_t;

@@ -150,3 +150,15 @@ fn ucxs_structs_and_constants_match_its_headers() {
         [include_str!("../../../ffi/ucx-sys/src/lib.rs"), include_str!("../../../ffi/ucx-sys/src/structs.rs")];
     check("current/include", preamble, &sources, &structs, &["ucp_err_handler_t", "ucp_transports_t"], "");
 }
+
+#[test]
+fn libibverbs_structs_match_its_headers() {
+    use kvferry_ucx_sys::verbs::*;
+    let structs = structs! {
+        ibv_global_route { dgid flow_label sgid_index hop_limit traffic_class }
+        ibv_ah_attr { grh dlid sl src_path_bits static_rate is_global port_num }
+    };
+    let sources = [include_str!("../../../ffi/ucx-sys/src/verbs.rs")];
+    let whole = ["ibv_global_route", "ibv_ah_attr"];
+    check("current/include", "#include <infiniband/verbs.h>", &sources, &structs, &whole, "struct ");
+}

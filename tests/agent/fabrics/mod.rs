@@ -6,16 +6,21 @@ mod libraries;
 mod liveness;
 mod rails;
 mod registration;
+mod roce;
 mod soft_roce;
 
 use crate::engine::{Engine, config, transfer};
 use crate::oracle::{Shape, Spec, gqa, tp};
 use kvferry::{Agent, Buffer, Config, RailStats};
 use serde_json::{Value, json};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 const CASE: &str = "KVFERRY_TEST_CASE";
+/// Words of a case whose host has RoCE adapters. Here 0 and 2 are on one isolated rail, and 1 and 3 on another.
+const ROCE: &str = "ROCE=10.0.0.1,10.0.1.1,10.0.0.2,10.0.1.2";
+/// Here every adapter reaches every other, as on EFA.
+const ROCE_IN_ONE_SUBNET: &str = "ROCE=10.0.0.1,10.0.0.2,10.0.0.3,10.0.0.4";
 
 /// Where the libraries are installed.
 fn rig() -> Option<PathBuf> {
@@ -31,7 +36,8 @@ fn test_name() -> String {
 }
 
 /// The libraries read their settings once, so each case runs the calling test in a process with a fabric of its own.
-/// A case is words like `NAME=VALUE`, in which `$RIG` stands for [`rig`]. Returns what each process logged.
+/// A case is words like `NAME=VALUE`, in which `$RIG` stands for [`rig`], and `ROCE=` lists the addresses of the
+/// host's RoCE adapters. Returns what each process logged.
 fn isolated(cases: &[&str], test: impl FnOnce(usize)) -> Vec<String> {
     if let Ok(case) = std::env::var(CASE) {
         test(case.parse().unwrap());
@@ -44,17 +50,47 @@ fn isolated(cases: &[&str], test: impl FnOnce(usize)) -> Vec<String> {
         command.env(CASE, case.to_string()).env("EFA_SIM_DIR", fabric.path()).env("EFA_SIM_DEVICES", "4");
         command.env_remove("EFA_SIM_ROCE").env_remove("KVFERRY_SYSFS");
         for (name, value) in variables.split_whitespace().map(|word| word.split_once('=').unwrap()) {
-            command.env(name, value.replace("$RIG", rig.to_str().unwrap()));
+            if name == "ROCE" {
+                let sysfs = write_roce_host(fabric.path(), value);
+                command.env("EFA_SIM_ROCE", &sysfs).env("KVFERRY_SYSFS", &sysfs);
+            } else {
+                command.env(name, value.replace("$RIG", rig.to_str().unwrap()));
+            }
         }
         let output = command.output().unwrap();
         let [said, log] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        assert!(output.status.success() && said.contains("1 passed"), "with {variables:?}: {}\n{log}", output.status);
+        let status = output.status;
+        assert!(status.success() && said.contains("1 passed"), "with {variables:?}: {status}\n{said}{log}");
         log
     };
     cases.iter().enumerate().map(run).collect()
 }
 
-/// Settings for the simulated adapters with these numbers.
+fn write_roce_host(fabric: &Path, addresses: &str) -> PathBuf {
+    let sysfs = fabric.join("roce");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/efa-sim/roce/host.sh");
+    assert!(Command::new(script).arg(&sysfs).args(addresses.split(',')).status().unwrap().success());
+    sysfs
+}
+
+/// Whether the case's host has RoCE adapters.
+fn on_roce() -> bool {
+    std::env::var_os("EFA_SIM_ROCE").is_some()
+}
+
+/// The name of one of the host's adapters.
+fn adapter(number: u8) -> String {
+    if on_roce() { format!("roce_{number}:1") } else { format!("efa_{number}") }
+}
+
+/// Settings for the host's adapters with these numbers, of whichever kind they are.
+fn adapters(numbers: &[u8], mut settings: Value) -> Config {
+    settings["transport"] = if on_roce() { "roce" } else { "efa" }.into();
+    settings["adapters"] = numbers.iter().map(|&number| adapter(number)).collect();
+    config(&settings.to_string())
+}
+
+/// Settings for the simulated EFA adapters with these numbers.
 fn efa(adapters: &[u8], mut settings: Value) -> Config {
     settings["transport"] = "efa".into();
     settings["adapters"] = adapters.iter().map(|number| format!("efa_{number}")).collect();
@@ -72,7 +108,7 @@ fn engine(config: &Config) -> Engine {
 
 /// A prefill on adapters 0 and 1, and a decode on 2 and 3.
 fn two_rails(settings: Value) -> (Engine, Engine) {
-    (engine(&efa(&[0, 1], settings.clone())), engine(&efa(&[2, 3], settings)))
+    (engine(&adapters(&[0, 1], settings.clone())), engine(&adapters(&[2, 3], settings)))
 }
 
 /// The end that hands operations to its adapters.
@@ -96,8 +132,13 @@ fn line(agent: &Agent) -> String {
 }
 
 fn set_link(adapter: u8, up: bool) {
-    let file = PathBuf::from(std::env::var_os("EFA_SIM_DIR").unwrap()).join(format!("down.0.{adapter}"));
-    if up { std::fs::remove_file(file) } else { std::fs::write(file, "") }.unwrap();
+    set_switch("down", adapter, !up);
+}
+
+/// The simulator's README lists the switches.
+fn set_switch(name: &str, adapter: u8, on: bool) {
+    let file = PathBuf::from(std::env::var_os("EFA_SIM_DIR").unwrap()).join(format!("{name}.0.{adapter}"));
+    if on { std::fs::write(file, "") } else { std::fs::remove_file(file) }.unwrap();
 }
 
 /// An agent whose pool is never freed.

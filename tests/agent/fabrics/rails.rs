@@ -1,5 +1,6 @@
 //! Striping, rails that fail and come back, full queues, and adapters that lack a verb.
 
+use super::{ROCE, ROCE_IN_ONE_SUBNET, adapter, adapters, on_roce};
 use super::{assert_says, efa, engine, isolated, line, poster, rails, serve, set_link, two_rails};
 use crate::engine::{Engine, eventually};
 use crate::oracle::{Shape, gqa, tp};
@@ -11,13 +12,27 @@ use std::time::Duration;
 
 const PROVIDERS: [&str; 2] = ["efa-direct", "efa"];
 const MODES: [&str; 2] = ["read", "write"];
+/// A reliable connection then gives up after 134 ms, and not after 9 s.
+const IMPATIENT: &str = "UCX_RC_TIMEOUT=10ms";
+
+/// `count` cases on EFA, and then as many on a RoCE host.
+fn on_both(count: usize, variables: &str, roce: &str, test: impl FnOnce(usize)) -> Vec<String> {
+    let roce = format!("{variables} {roce}");
+    isolated(&[vec![variables; count], vec![&roce; count]].concat(), |case| test(case % count))
+}
+
+/// EFA has two providers to test. RoCE has one.
+fn provider(case: usize) -> &'static str {
+    if on_roce() { "auto" } else { PROVIDERS[case] }
+}
 
 #[test]
 fn a_request_is_striped_over_every_rail_of_unequal_sides_and_counts_the_adapters_operations() {
-    let logs = isolated(&["EFA_SIM_TRACE=1"; 4], |case| {
+    let logs = on_both(4, "EFA_SIM_TRACE=1", ROCE_IN_ONE_SUBNET, |case| {
         let (mode, path) = (MODES[case % 2], ["direct", "packed"][case / 2]);
         let settings = json!({"mode": mode, "path": path, "staging_bytes": "4MiB"});
-        let (mut prefill, mut decode) = (engine(&efa(&[0], settings.clone())), engine(&efa(&[1, 2, 3], settings)));
+        let (mut prefill, mut decode) =
+            (engine(&adapters(&[0], settings.clone())), engine(&adapters(&[1, 2, 3], settings)));
         serve(&mut prefill, &mut decode, "first contact");
         eprintln!("begin");
         let report = serve(&mut prefill, &mut decode, "r");
@@ -38,8 +53,9 @@ fn a_request_is_striped_over_every_rail_of_unequal_sides_and_counts_the_adapters
 /// The simulated adapter lands each failed write again later, and gives a revoked key out again if it is let.
 #[test]
 fn a_rail_that_dies_costs_no_request_is_reported_and_is_used_once_it_is_back() {
-    isolated(&["EFA_SIM_REUSE_KEYS=1"; 8], |case| {
-        let (provider, mode, dying) = (PROVIDERS[case % 2], MODES[case / 2 % 2], [0, 2][case / 4]);
+    let roce = format!("EFA_SIM_REUSE_KEYS=1 {ROCE} {IMPATIENT}");
+    isolated(&[&["EFA_SIM_REUSE_KEYS=1"; 8][..], &[roce.as_str(); 4]].concat(), |case| {
+        let (provider, mode, dying) = (provider(case / 4), MODES[case % 2], [0, 2][case / 2 % 2]);
         let (mut prefill, mut decode) =
             two_rails(json!({"provider": provider, "mode": mode, "path": "packed", "staging_bytes": "1MiB"}));
         serve(&mut prefill, &mut decode, "before");
@@ -49,7 +65,7 @@ fn a_rail_that_dies_costs_no_request_is_reported_and_is_used_once_it_is_back() {
             eventually("reported", || !rails(engine)[0].up);
             let rails = rails(engine);
             assert!(rails[0].failures == 1 && rails[1].up && rails[1].failures == 0, "{rails:?}");
-            assert_says(&rails[0].detail, &["efa_0", "efa_2", "answer"]);
+            assert_says(&rails[0].detail, &[&adapter(0), &adapter(2), "answer"]);
         }
         set_link(dying, true);
         eventually("back", || rails(&prefill)[0].up && rails(&decode)[0].up);
@@ -61,7 +77,8 @@ fn a_rail_that_dies_costs_no_request_is_reported_and_is_used_once_it_is_back() {
 
 #[test]
 fn a_rail_that_flaps_in_the_middle_of_transfers_changes_no_byte() {
-    isolated(&["EFA_SIM_REUSE_KEYS=1 EFA_SIM_TIMEOUT_MS=5 EFA_SIM_JITTER_US=2000"; 4], |case| {
+    let variables = "EFA_SIM_REUSE_KEYS=1 EFA_SIM_TIMEOUT_MS=5 EFA_SIM_JITTER_US=2000";
+    on_both(4, variables, &format!("{ROCE} UCX_RC_TIMEOUT=500us"), |case| {
         let (mode, path) = (MODES[case % 2], ["direct", "packed"][case / 2]);
         let (mut prefill, mut decode) = two_rails(json!({"mode": mode, "path": path, "staging_bytes": "1MiB"}));
         static DONE: AtomicBool = AtomicBool::new(false);
@@ -85,13 +102,14 @@ fn a_rail_that_flaps_in_the_middle_of_transfers_changes_no_byte() {
 
 #[test]
 fn with_every_rail_dead_a_request_fails_with_the_cause_and_the_next_connects_afresh() {
-    isolated(&[""; 2], |case| {
+    on_both(2, "", &format!("{ROCE} {IMPATIENT}"), |case| {
         let (mut prefill, mut decode) = two_rails(json!({"mode": MODES[case], "peer_timeout": 1.5}));
         serve(&mut prefill, &mut decode, "before");
         [0, 1].into_iter().for_each(|adapter| set_link(adapter, false));
         prefill.offer("lost", 128);
         decode.receive("lost", &prefill.address(), 0..128);
-        decode.fails(Code::PeerLost, &["every rail has been down", "efa_0", "efa_1", "EFA status 13"]);
+        let cause = if on_roce() { "answer" } else { "EFA status 13" };
+        decode.fails(Code::PeerLost, &["every rail has been down", &adapter(0), &adapter(1), cause]);
         prefill.ends(1, Ending::Failed);
         [0, 1].into_iter().for_each(|adapter| set_link(adapter, true));
         serve(&mut prefill, &mut decode, "after");
@@ -100,14 +118,16 @@ fn with_every_rail_dead_a_request_fails_with_the_cause_and_the_next_connects_afr
 
 #[test]
 fn a_bad_fabric_is_found_when_two_ranks_first_meet() {
-    isolated(&[""; 4], |case| {
-        let (mode, provider) = (MODES[case % 2], PROVIDERS[case / 2]);
+    isolated(&["", "", "", "", ROCE, ROCE], |case| {
+        let (mode, provider) = (MODES[case % 2], provider(case / 2));
         let (mut prefill, mut decode) = two_rails(json!({"mode": mode, "provider": provider}));
         [2, 3].into_iter().for_each(|adapter| set_link(adapter, false));
         decode.receive("none", &prefill.address(), 0..16);
-        decode.fails(Code::Unreachable, &["none of the 4 pairs", "security group", "doctor"]);
+        let cause = if on_roce() { "no neighbour" } else { "security group" };
+        decode.fails(Code::Unreachable, &["none of the 4 pairs", cause, "doctor"]);
         set_link(3, true);
-        assert_says(&serve(&mut prefill, &mut decode, "one").why, &["efa_2 to efa_0 (down at first contact"]);
+        let dead = format!("{} to {} (down at first contact", adapter(2), adapter(0));
+        assert_says(&serve(&mut prefill, &mut decode, "one").why, &[&dead]);
         set_link(2, true);
         eventually("up", || rails(&decode).iter().all(|rail| rail.up));
     });
@@ -115,11 +135,12 @@ fn a_bad_fabric_is_found_when_two_ranks_first_meet() {
 
 #[test]
 fn a_full_send_queue_only_delays() {
-    isolated(&["EFA_SIM_SQ_DEPTH=16"; 4], |case| {
-        let settings = json!({"mode": MODES[case % 2], "provider": PROVIDERS[case / 2], "path": "direct"});
+    let roce = format!("{ROCE_IN_ONE_SUBNET} UCX_RC_TX_QUEUE_LEN=16");
+    isolated(&[&["EFA_SIM_SQ_DEPTH=16"; 4][..], &[roce.as_str(); 2]].concat(), |case| {
+        let settings = json!({"mode": MODES[case % 2], "provider": provider(case / 2), "path": "direct"});
         let (model, shape) = (gqa(1, 0, 2), Shape { block: 1, blocks: 512 * 64, ..tp(1) });
         let [mut prefill, mut decode] =
-            [0, 1].map(|adapter| Engine::with(&model, &shape, &efa(&[adapter], settings.clone())));
+            [0, 1].map(|adapter| Engine::with(&model, &shape, &adapters(&[adapter], settings.clone())));
         (0..512).for_each(|request| decode.receive(&format!("r{request}"), &prefill.address(), 0..32));
         (0..512).for_each(|request| prefill.offer(&format!("r{request}"), 32));
         assert!(decode.ends(512, Ending::Received).iter().all(|event| event.report.operations > 32));
@@ -130,9 +151,10 @@ fn a_full_send_queue_only_delays() {
 
 #[test]
 fn a_peer_whose_request_fills_the_send_queue_starves_no_other() {
-    isolated(&["EFA_SIM_SQ_DEPTH=16 EFA_SIM_JITTER_US=2000"], |_| {
+    let roce = format!("{ROCE} UCX_RC_TX_QUEUE_LEN=16");
+    on_both(1, "EFA_SIM_SQ_DEPTH=16 EFA_SIM_JITTER_US=2000", &roce, |_| {
         const PIECES: usize = 100_000;
-        let rank = || Plain::new(2 * PIECES, 1, &efa(&[0], json!({"mode": "read", "path": "direct"})));
+        let rank = || Plain::new(2 * PIECES, 1, &adapters(&[0], json!({"mode": "read", "path": "direct"})));
         let (prefills, decode) = ([rank(), rank()], rank());
         let start = |prefill: &Plain, request: &str, blocks: Vec<usize>| {
             let tokens = blocks.len() as u64;

@@ -52,6 +52,11 @@ EXPORT struct ibv_device **ibv_get_device_list(int *count)
 	return list;
 }
 
+EXPORT const char *ibv_get_device_name(struct ibv_device *device)
+{
+	return device->name;
+}
+
 EXPORT void ibv_free_device_list(struct ibv_device **list)
 {
 	free(list);

@@ -1,21 +1,30 @@
 //! The `roce` transport's back end: UCX's reliable connections, with one context for each rail.
 
 mod context;
+mod neighbour;
 mod worker;
 
 use super::Options;
 use super::library::{Loaded, Wanted};
 use super::nic::{Adapters, Placement};
 use crate::error::{ensure, error};
-use crate::topology::{Choice, Family, Topology};
+use crate::topology::{Adapter, Choice, Family, Gid, Topology};
 use crate::{Provider, Result};
 use context::Context;
 use kvferry_ucx_sys::Api;
+use neighbour::Port;
 use parking_lot::Mutex;
 use worker::Worker;
 
 type Ucx = &'static Loaded<Api>;
 type Settings = Vec<(&'static str, String)>;
+
+/// How one adapter is to be opened.
+struct Plan<'a> {
+    settings: Settings,
+    /// The port and its GID, on RoCE.
+    roce: Option<(&'a Adapter, Gid)>,
+}
 
 const WANTED: Wanted = Wanted {
     name: "UCX",
@@ -73,33 +82,38 @@ pub(super) fn open(options: &Options, topology: &Topology, gpu: Option<&str>) ->
         }
     } else {
         let stand_ins = super::stand_ins(&options.adapters)?.into_iter();
-        rails.extend(stand_ins.map(|(placement, _)| (placement, vec![("TLS", "tcp".into())])));
+        let plan = || Plan { settings: vec![("TLS", "tcp".into())], roce: None };
+        rails.extend(stand_ins.map(|(placement, _)| (placement, plan())));
     }
-    let (placements, mut settings): (Vec<_>, Vec<_>) = rails.into_iter().unzip();
+    let (placements, mut plans): (Vec<_>, Vec<_>) = rails.into_iter().unzip();
     adapters.open_each(placements, !options.adapters.is_empty(), |index, Placement { name, .. }| {
+        let Plan { settings, roce } = &mut plans[index];
         // With the cache on, unmapping would not revoke a key.
-        settings[index].extend([("NET_DEVICES", name.clone()), ("RCACHE_ENABLE", "n".into())]);
-        Ok(Box::new(Worker::new(Context::new(ucx, &settings[index])?, name.clone(), reliable)?))
+        settings.extend([("NET_DEVICES", name.clone()), ("RCACHE_ENABLE", "n".into())]);
+        let context = Context::new(ucx, settings)?;
+        let port = roce.as_ref().map(|(adapter, gid)| Port::open(adapter, gid)).transpose()?;
+        Ok(Box::new(Worker::new(context, name.clone(), port, reliable)?))
     })?;
     Ok(adapters)
 }
 
 /// Where an adapter is, and UCX's settings for it.
-fn rail(choice: &Choice<'_>, options: &Options, cuda: bool, version: (u32, u32)) -> Result<(Placement, Settings)> {
+fn rail<'a>(choice: &Choice<'a>, options: &Options, cuda: bool, version: (u32, u32)) -> Result<(Placement, Plan<'a>)> {
     let mut placement = Placement { name: choice.adapter.to_string(), near: choice.near, subnet: None, gid: None };
     let mut settings = vec![("TLS", if cuda { "rc,cuda_copy" } else { "rc" }.into())];
     // Left to its own estimates, UCX may copy every byte through its buffers.
     settings.push(("ZCOPY_THRESH", "1k".into()));
     settings.extend((version >= REFUSES_EMULATION).then(|| ("PROTO_EMULATION_ENABLE", "n".into())));
     settings.extend(options.traffic_class.map(|class| ("IB_TRAFFIC_CLASS", class.to_string())));
-    if let Some(gid) = choice.adapter.gid(options.gid_index)? {
+    let gid = choice.adapter.gid(options.gid_index)?;
+    if let Some(gid) = &gid {
         (placement.subnet, placement.gid) = (gid.subnet, Some(format!("GID {}, {}", gid.index, gid.address)));
         // UCX refuses a list of subnets beside an index.
         settings.extend([("IB_GID_INDEX", gid.index.to_string()), ("IB_ROCE_SUBNETS", "all".into())]);
         // Otherwise only the interface with the best route may reach an address. Probes find out what really works.
         settings.extend((version >= CHECKS_ROUTES).then(|| ("IB_ROCE_REACHABILITY_MODE", "all".into())));
     }
-    Ok((placement, settings))
+    Ok((placement, Plan { settings, roce: gid.map(|gid| (choice.adapter, gid)) }))
 }
 
 /// kvferry's own settings override UCX's variables. Returns a warning for each that would have changed the path.

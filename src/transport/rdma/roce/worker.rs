@@ -3,6 +3,7 @@
 //! Only the side that posts makes an endpoint. UCX keeps the other end itself, until its keep-alive fails.
 
 use super::context::{Context, copy, failure, outcome};
+use super::neighbour::{Neighbour, Port};
 use crate::Result;
 use crate::error::ensure;
 use crate::transport::rdma::library::text;
@@ -25,6 +26,8 @@ pub(super) struct Worker {
     events: RawFd,
     address: Vec<u8>,
     adapter: String,
+    /// Only RoCE has one.
+    port: Option<Arc<Port>>,
     /// On reliable connections, and not on the `tcp` stand-in.
     reliable: bool,
     connections: HashMap<u64, Connection>,
@@ -35,6 +38,7 @@ pub(super) struct Worker {
 struct Connection {
     peer: Peer,
     address: Vec<u8>,
+    neighbour: Option<Neighbour>,
     /// Null until the first operation, and after an abort.
     endpoint: Handle,
     /// By the start of their range. A range gets a new key only after an abort.
@@ -60,7 +64,7 @@ unsafe extern "C" fn ignore_error(_: *mut c_void, _: Handle, _: ucs_status_t) {}
 unsafe impl Send for Worker {}
 
 impl Worker {
-    pub fn new(context: Arc<Context>, adapter: String, reliable: bool) -> Result<Self> {
+    pub fn new(context: Arc<Context>, adapter: String, port: Option<Arc<Port>>, reliable: bool) -> Result<Self> {
         let (ucx, mut raw, mut address, mut len) = (context.ucx, null_mut(), null_mut(), 0);
         let params = ucp_worker_params_t {
             field_mask: UCP_WORKER_PARAM_FIELD_THREAD_MODE,
@@ -76,6 +80,7 @@ impl Worker {
                 events: -1,
                 address: Vec::new(),
                 adapter,
+                port,
                 reliable,
                 connections,
                 next_peer: 0,
@@ -89,6 +94,7 @@ impl Worker {
             )?;
             worker.address = copy(address, len);
             (ucx.api.ucp_worker_release_address)(raw, address);
+            worker.port.iter().for_each(|port| port.sign(&mut worker.address));
             Ok(worker)
         }
     }
@@ -124,7 +130,13 @@ impl Worker {
 }
 
 impl Connection {
+    /// Whether it has an endpoint, or can make one without blocking.
+    fn is_resolved(&mut self) -> Result<bool> {
+        self.neighbour.as_mut().filter(|_| self.endpoint.is_null()).map_or(Ok(true), Neighbour::poll)
+    }
+
     fn close(&mut self, api: &Api) {
+        self.neighbour.iter_mut().for_each(Neighbour::forget);
         let endpoint = std::mem::take(&mut self.endpoint);
         // SAFETY: keys go before their endpoint. A forced close fails what is still queued, so nothing uses them again.
         unsafe {
@@ -172,13 +184,22 @@ impl Nic for Worker {
         }
         self.next_peer += 1;
         let peer = Arc::new(self.next_peer);
-        let connection =
-            Connection { peer: peer.clone(), address: address.into(), endpoint: null_mut(), keys: HashMap::new() };
+        let neighbour = self.port.as_ref().and_then(|port| Neighbour::at(port, address));
+        let connection = Connection {
+            peer: peer.clone(),
+            address: address.into(),
+            neighbour,
+            endpoint: null_mut(),
+            keys: HashMap::new(),
+        };
         self.connections.insert(*peer, connection);
         Ok(peer)
     }
 
     unsafe fn post(&mut self, id: usize, &Operation { verb, peer, span, handle, key }: &Operation<'_>) -> Result<bool> {
+        if !self.connections.get_mut(peer).expect("a peer is held").is_resolved()? {
+            return Ok(false);
+        }
         let (api, (endpoint, key)) = (&self.context.ucx.api, self.reach(peer, key)?);
         let (local, len) = (with_exposed_provenance_mut(span.local as usize), span.len as usize);
         // SAFETY: the caller keeps the region until the requests have ended.
@@ -260,9 +281,10 @@ impl Nic for Worker {
         let mut connections = std::mem::take(&mut self.connections);
         connections.values_mut().for_each(|connection| connection.close(&self.context.ucx.api));
         let (context, adapter) = (self.context.clone(), self.adapter.clone());
+        let port = self.port.clone();
         let (reliable, next_peer) = (self.reliable, self.next_peer);
         drop(self);
-        let mut fresh = Self::new(context, adapter, reliable)?;
+        let mut fresh = Self::new(context, adapter, port, reliable)?;
         fresh.connections = connections;
         fresh.next_peer = next_peer;
         Ok(Box::new(fresh))
