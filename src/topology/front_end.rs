@@ -27,10 +27,10 @@ pub(super) fn mark(adapters: &mut [Adapter], gpus: &[Pci]) {
     }
 }
 
-/// A port that is down reports no true rate.
+/// A port that is down reports no true rate, and one that cannot be read proves nothing.
 fn is_like(port: &Adapter, model: &Adapter) -> bool {
     let card = |adapter: &Adapter| (adapter.kind, adapter.pci.as_ref().and_then(|pci| pci.device));
-    card(port) == card(model) && (port.gbps == model.gbps || !port.is_up())
+    card(port) == card(model) && (port.gbps == model.gbps || port.gbps.is_none() || !port.is_up())
 }
 
 /// Front-end cards have two ports, for a bond. Each is a PCI function.

@@ -61,7 +61,7 @@ fn clear_up(prefill: &mut Engine, decode: &mut Engine, request: &str) {
 fn an_operation_that_always_fails_while_probes_pass_ends_its_request_with_the_cause() {
     isolated(&[""; 4], |case| {
         let (mode, path) = (MODES[case % 2], PATHS[case / 2]);
-        let (mut prefill, mut decode) = two_rails(json!({"mode": mode, "path": path, "peer_timeout": 2}));
+        let (mut prefill, mut decode) = two_rails(json!({"mode": mode, "path": path, "peer_timeout": 3}));
         serve(&mut prefill, &mut decode, "before");
         let refusals = adapters_that_post(mode).map(|adapter| Switch::on("refuse-cache", adapter));
         start(&mut prefill, &mut decode, "hasty", Duration::from_secs(1));

@@ -24,8 +24,9 @@ impl Link {
         for [ours, theirs] in down.into_iter().flat_map(|other| [[failed, other], [other, failed]]) {
             let ends = [ours[0], theirs[1]];
             let (window, keys) = (self.pairs[&ours].window.clone(), self.pairs[&theirs].theirs.clone());
-            let has_keys = window.is_some() == keys.staging.is_some() && window.is_some() == self.has_staging();
             let is_written = self.role.verb == Verb::Write;
+            // A rail that was dead at first contact may have refused the staging.
+            let has_keys = window.is_some() == self.has_staging() && (is_written || !self.pairs[&theirs].fenced);
             if has_keys
                 && self.is_wanted(ends)
                 && let Some(pair) = self.add_replacement(resources, ends)
