@@ -125,3 +125,33 @@ impl Shared {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::copy::Copier;
+
+    fn outcome(workers: &Workers, work: impl Fn(Range<u64>) -> Result<u64> + Send + Sync + 'static) -> Result<u64> {
+        let (report, done) = crossbeam_channel::bounded(1);
+        workers.run(8 * GRAIN, work, Box::new(move |result| report.send(result).unwrap()));
+        done.recv_timeout(std::time::Duration::from_secs(30)).unwrap()
+    }
+
+    #[test]
+    fn a_panic_in_one_grain_fails_its_job_and_the_copiers_health() {
+        let copier = Copier { workers: Workers::new(2), device: None };
+        assert_eq!(copier.health(), Ok(()));
+        let failure =
+            outcome(&copier.workers, |grain| if grain.start == GRAIN { panic!("a planted bug") } else { Ok(1) });
+        assert!(failure.as_ref().unwrap_err().to_string().contains("a planted bug"));
+        assert_eq!(copier.health(), failure.map(drop));
+    }
+
+    #[test]
+    fn the_only_thread_outlives_a_panic_in_a_jobs_done() {
+        let workers = Workers::new(1);
+        workers.run(1, |_| Ok(1), Box::new(|_| panic!("a planted bug")));
+        assert_eq!(outcome(&workers, |_| Ok(1)), Ok(8));
+        assert!(workers.health().is_err());
+    }
+}

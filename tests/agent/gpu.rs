@@ -1,10 +1,51 @@
 //! GPU pools, and requests that come after GPU work.
 
+mod capture;
+mod driver;
+mod simulated;
+
+use crate::child::{Model, Prefill};
 use crate::engine::{Engine, config, every_way, transfer};
 use crate::oracle::{Content, Shape, gqa, mla, state, tp};
 use crate::support::gpu::{self, BusyStream};
 use crate::support::pool::{Kind, Pool};
-use kvferry::{Agent, Buffer, Code, Config, Ending, Path, Publish};
+use kvferry::{Agent, Buffer, Code, Config, Ending, Path, Publish, Report, Transport};
+
+fn has_two_gpus() -> bool {
+    let has_two = gpu::count() > 1;
+    if !has_two {
+        crate::support::skipped(&format!("{}, which needs two GPUs", std::thread::current().name().unwrap()));
+    }
+    has_two
+}
+
+/// A request from a prefill in another process to GPU 0 of this one.
+fn across_processes(theirs: Kind) -> Report {
+    let mut prefill = Prefill::new(Model::Narrow, theirs, "{}");
+    let mut decode = Model::Narrow.engine(Kind::Gpu, &Config::default());
+    decode.receive("r", &prefill.offer("r"), 0..48);
+    let report = decode.ends(1, Ending::Received).remove(0).report;
+    decode.assert_exact();
+    report
+}
+
+/// Requests from GPU 1 to GPU 0: two within this process, of which the second finds peer access on, and one across.
+fn across_gpus() -> [Report; 3] {
+    let within = || {
+        let [mut prefill, mut decode] =
+            [Kind::SecondGpu, Kind::Gpu].map(|kind| Model::Narrow.engine(kind, &Config::default()));
+        transfer(&mut prefill, &mut decode, "r", 0..48).remove(0).report
+    };
+    [within(), within(), across_processes(Kind::SecondGpu)]
+}
+
+#[test]
+fn a_pool_on_another_gpu_is_mapped_within_a_process_and_across_two() {
+    let _turn = gpu::turn();
+    if has_two_gpus() {
+        assert_eq!(across_gpus().map(|report| report.path), [Some(Path::Mapped); 3]);
+    }
+}
 
 #[test]
 fn gpu_pools_move_exactly_to_and_from_each_kind_of_memory() {
@@ -22,7 +63,7 @@ fn gpu_pools_move_exactly_to_and_from_each_kind_of_memory() {
     for mut way in every_way().into_iter().filter(|way| way.path != Path::Direct) {
         for [theirs, ours] in sides {
             // An adapter may refuse memory that cannot be shared, and then the agent does not start.
-            let packs = ours == [Kind::GpuUnshareable] && way.transport == kvferry::Transport::Efa;
+            let packs = ours == [Kind::GpuUnshareable] && matches!(way.transport, Transport::Efa | Transport::Roce);
             way.path = if packs { Path::Packed } else { Path::Auto };
             let (mut prefill, mut decode) =
                 (Engine::within(theirs, &model, &tp(1), &way), Engine::within(ours, &model, &decode, &way));

@@ -12,6 +12,8 @@ pub enum Kind {
     Gpu,
     /// From a memory pool, so without an IPC handle.
     GpuUnshareable,
+    /// On GPU 1, where the others are on GPU 0.
+    SecondGpu,
 }
 
 /// A tensor starts this far into its allocation, as it does in an engine's.
@@ -34,10 +36,10 @@ impl Pool {
                 ordinary.as_mut_ptr().expose_provenance() as u64
             }
             // SAFETY: each call writes only `device`.
-            Kind::Gpu | Kind::GpuUnshareable => unsafe {
-                gpu::bind();
+            Kind::Gpu | Kind::GpuUnshareable | Kind::SecondGpu => unsafe {
+                gpu::bind_to((kind == Kind::SecondGpu).into());
                 match kind {
-                    Kind::Gpu => sys::cuMemAlloc_v2(&mut device, OFFSET + len),
+                    Kind::Gpu | Kind::SecondGpu => sys::cuMemAlloc_v2(&mut device, OFFSET + len),
                     _ => sys::cuMemAllocAsync(&mut device, OFFSET + len, std::ptr::null_mut()),
                 }
                 .result()
@@ -59,8 +61,10 @@ impl Pool {
     pub unsafe fn buffer(&self) -> Buffer {
         // SAFETY: the caller's promise. The bytes are reached only through raw pointers.
         unsafe {
-            self.on_host()
-                .map_or_else(|| Buffer::cuda(self.address, self.len, 0), |start| Buffer::host(start, self.len))
+            self.on_host().map_or_else(
+                || Buffer::cuda(self.address, self.len, (self.kind == Kind::SecondGpu).into()),
+                |start| Buffer::host(start, self.len),
+            )
         }
     }
 

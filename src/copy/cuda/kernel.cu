@@ -1,8 +1,7 @@
 // Copies a slice of a request between two views, in one launch. After a change, run scripts/ptx.py.
 //
 // The slice is a list of segments, each within one grid of each view, and is cut into tiles. A thread works out both
-// addresses of a vector from its number alone. This is also plain C, so the same indexing runs on the host in tests,
-// which supply the few names below. table.rs writes the structs, and must agree with them.
+// addresses of a vector from its number alone. table.rs writes the structs, and must agree with them.
 
 #ifdef __CUDACC__
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS)

@@ -7,6 +7,8 @@ mod driver;
 mod engine;
 mod ipc;
 mod launcher;
+#[cfg(test)]
+mod simulated_tests;
 mod table;
 #[cfg(test)]
 mod tests;

@@ -1,4 +1,4 @@
-//! The kernel against the host engine: on a GPU where there is one, and otherwise compiled for the host.
+//! The kernel against the host engine: on a GPU where there is one, and otherwise on the simulated driver.
 
 use crate::copy::{Copier, Workers};
 use crate::layout::{Layout, Table};
@@ -10,6 +10,9 @@ use crate::support::strategies::{MOST_TOKENS, layouts, model, seeded, shape};
 use proptest::prelude::*;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+pub(super) const PATIENCE: Duration = Duration::from_secs(30);
 
 fn copier(multiprocessors: u32) -> Copier {
     crate::support::gpu::bind();
@@ -113,4 +116,55 @@ fn a_slice_ends_early_where_its_table_would_not_fit() {
     assert!(long.compare(&copier(0), 0..160_000) > 1);
     let wide = Case::new(&oracle::gqa(2500, 0, 1), [&Shape { blocks: 2, ..tp(1) }; 2], 3);
     wide.compare(&copier(0), 6..2500 * 12);
+}
+
+#[test]
+fn every_vector_width_copies_odd_lengths_and_touches_nothing_around_them() {
+    const ROOM: usize = 70_100;
+    let copier = copier(0);
+    let bytes: Vec<u8> = (0..ROOM).map(|at| (at % 251 + 1) as u8).collect();
+    let [source, target] = [(); 2].map(|()| pool::Pool::new(Kind::Gpu, ROOM));
+    source.write(0, &bytes);
+    let extent = |pool: &pool::Pool, start: usize, len: usize| {
+        // SAFETY: the pool outlives the copy, which is waited for.
+        let memory = Pool::of_buffers(&[unsafe { pool.buffer() }]);
+        let view = Arc::new(View::contiguous(start as u64, len as u64));
+        Extent::new(memory, view, 0..len as u64, Gate::default()).unwrap()
+    };
+    for (from, to) in [(0, 0), (16, 8), (4, 16), (2, 6), (1, 0), (0, 3), (7, 7)] {
+        // Around a thread block's 1,024 threads, and a tile's 4,096 vectors.
+        for len in [1, 2, 15, 16, 17, 24, 1023, 1025, 4095, 4097, 8194, 16_388, 32_776, 65_536, 65_552, 70_001] {
+            target.write(0, &[0; ROOM]);
+            let (report, done) = crossbeam_channel::bounded(1);
+            let report = Box::new(move |result| report.send(result).unwrap());
+            copier.copy(Some(extent(&source, from, len)), extent(&target, to, len), report);
+            done.recv().unwrap().unwrap();
+            let mut expected = vec![0; ROOM];
+            expected[to..][..len].copy_from_slice(&bytes[from..][..len]);
+            assert!(target.read() == expected, "{len} bytes from {from} to {to}");
+        }
+    }
+}
+
+/// Waits until `health` fails, and returns its message.
+pub(super) fn health_failure(health: impl Fn() -> crate::Result<()>) -> String {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match health() {
+            Err(error) => return error.to_string(),
+            Ok(()) => assert!(Instant::now() < deadline, "it stays healthy"),
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+#[test]
+fn an_idle_copier_notices_a_fault_in_the_engines_own_kernel() {
+    crate::support::gpu::alone(|| {
+        let copier = copier(0);
+        assert_eq!(copier.health(), Ok(()));
+        crate::support::gpu::launch(0, 1, 1, 1).result().unwrap();
+        let failure = health_failure(|| copier.health());
+        assert!(failure.contains("CUDA error 700") && failure.contains("restart"), "{failure}");
+    });
 }

@@ -1,37 +1,96 @@
-// Runs the library's own kernel source on the host, one thread of the launch after another. The PTX is not looked at.
+// Runs the committed PTX, as ptx_to_c.py translates it, one thread of the launch after another.
 #include "sim.h"
 
-typedef struct { unsigned x, y, z, w; } uint4;
-static __thread struct { unsigned x; } blockIdx, threadIdx, gridDim;
+enum { MOST_THREADS = 1024, MOST_BLOCK_Z = 64, MOST_GRID_YZ = 65535, MOST_SHARED_BYTES = 48 << 10 };
 
-#define KERNEL static
-#define INLINE static inline
-#define UNROLL
-#define AT(type, address) ((type *)behind(address, sizeof(type)))
-#define __umulhi(a, b) ((unsigned)((uint64_t)(a) * (b) >> 32))
-#include "../../../src/copy/cuda/kernel.cu"
+// What the translation reads of a running thread.
+typedef struct {
+    const Context *context;
+    uint32_t tid, ntid, ctaid, nctaid;
+    // The allocation that each kind of access reached last.
+    Range constant, load, store;
+    int error;
+} Thread;
+
+static __attribute__((noinline)) bool check_access(Thread *thread, Range *last, uint64_t address, size_t size) {
+    *last = reachable(thread->context, address);
+    if (address % size)
+        thread->error = MISALIGNED_ADDRESS;
+    else if (!last->size || size > last->base + last->size - address)
+        thread->error = ILLEGAL_ADDRESS;
+    if (thread->error) fprintf(stderr, "cuda-sim: error %d for %zu bytes at %#lx\n", thread->error, size, address);
+    return !thread->error;
+}
+
+// Whether a thread may access `size` bytes at `address` at once. If not, it has faulted.
+static inline bool can_access(Thread *thread, Range *last, uint64_t address, size_t size) {
+    const uint64_t offset = address - last->base;
+    if (address % size == 0 && offset < last->size && size <= last->size - offset) return true;
+    return check_access(thread, last, address, size);
+}
+
+// Defines KERNEL_PTX, KERNEL_NAME, KERNEL_MOST_THREADS, Parameters, read_parameters and run_thread.
+#include "kernel.inc"
 
 typedef struct {
-    uint64_t table;
-    u32 segments, tiles, blocks;
+    Context *context;
+    uint32_t blocks, threads;
+    Parameters parameters;
 } Launch;
+
+API _Atomic unsigned cuda_sim_launches;
 
 static void run(void *argument) {
     const Launch *launch = argument;
-    gridDim.x = launch->blocks;
-    for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++)
-        for (threadIdx.x = 0; threadIdx.x < THREADS; threadIdx.x++)
-            copy_segments(behind(launch->table, 8), launch->segments, launch->tiles);
+    Context *context = launch->context;
+    wait_while_switched("hold-kernels");
+    Thread thread = {.context = context, .ntid = launch->threads, .nctaid = launch->blocks};
+    for (; thread.ctaid < thread.nctaid && !thread.error; thread.ctaid++) {
+        pthread_rwlock_rdlock(&context->running);
+        thread.error = context->sticky_error;
+        for (thread.tid = 0; thread.tid < thread.ntid && !thread.error; thread.tid++)
+            run_thread(&thread, &launch->parameters);
+        pthread_rwlock_unlock(&context->running);
+    }
+    if (thread.error) fault(context, thread.error);
 }
 
-int cuModuleLoadData(void **module, const char *ptx) { return *module = run, strstr(ptx, ".entry") ? OK : INVALID_VALUE; }
-int cuModuleUnload(void *module) { return OK; }
-int cuModuleGetFunction(void **function, void *module, const char *name) { return *function = run, strcmp(name, "copy_segments") ? INVALID_VALUE : OK; }
+// A module, like its function, is the context that it was loaded in.
+API int cuModuleLoadData(Context **module, const char *ptx) {
+    ENTER(UNSAFE);
+    if (strcmp(ptx, KERNEL_PTX)) {
+        fprintf(stderr, "cuda-sim: this is not the PTX that the simulated driver was built from\n");
+        return INVALID_PTX;
+    }
+    *module = current();
+    return OK;
+}
 
-int cuLaunchKernel(void *function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned block_y,
-                   unsigned block_z, unsigned shared, Stream *stream, void **arguments, void **extra) {
-    NEED_CONTEXT;
-    if (!blocks || threads != THREADS || grid_y * grid_z * block_y * block_z != 1) return INVALID_VALUE;
-    Launch launch = {*(uint64_t *)arguments[0], *(u32 *)arguments[1], *(u32 *)arguments[2], blocks};
-    return enqueue(stream, run, &launch, sizeof launch), OK;
+API int cuModuleUnload(Context *module) {
+    ENTER(UNSAFE);
+    return OK;
+}
+
+API int cuModuleGetFunction(Context **function, Context *module, const char *name) {
+    ENTER(UNSAFE);
+    *function = module;
+    return strcmp(name, KERNEL_NAME) ? NOT_FOUND : OK;
+}
+
+API int cuLaunchKernel(Context *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                       unsigned block_y, unsigned block_z, unsigned shared_bytes, Stream *stream, void **arguments,
+                       void **extra) {
+    ENTER(SAFE);
+    if (function != current()) return INVALID_HANDLE;
+    if (!grid_x || grid_x > INT32_MAX || !grid_y || grid_y > MOST_GRID_YZ || !grid_z || grid_z > MOST_GRID_YZ)
+        return INVALID_VALUE;
+    if (block_x > MOST_THREADS || block_y > MOST_THREADS || block_z > MOST_BLOCK_Z) return INVALID_VALUE;
+    const unsigned threads = block_x * block_y * block_z;
+    if (!threads || threads > MOST_THREADS || threads > KERNEL_MOST_THREADS) return INVALID_VALUE;
+    if (shared_bytes > MOST_SHARED_BYTES || !arguments || extra) return INVALID_VALUE;
+    // The translation knows no y or z, so threads that differ only in those would do the same.
+    const Launch launch = {current(), grid_x, block_x, read_parameters(arguments)};
+    TRY(enqueue(stream, run, &launch, sizeof launch));
+    cuda_sim_launches++;
+    return OK;
 }

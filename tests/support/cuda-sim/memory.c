@@ -3,144 +3,295 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
-enum { MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, IS_LEGACY_CUDA_IPC_CAPABLE = 10, MEMORYTYPE_DEVICE = 2 };
+enum { MEMORY_TYPE = 2, SYNC_MEMOPS = 6, IS_MANAGED = 8, DEVICE_ORDINAL = 9, IS_LEGACY_CUDA_IPC_CAPABLE = 10 };
+enum { MEMORYTYPE_HOST = 1, MEMORYTYPE_DEVICE = 2 };
+enum { LAZY_ENABLE_PEER_ACCESS = 1, HOST_REGISTER_FLAGS = 0xf, DMA_BUF_FD = 1, MAPPING_TYPE_PCIE = 1 };
+
+// In the order of device memory, then host memory.
+typedef enum { NOTHING, ALLOCATED, FROM_POOL, IMPORTED, HOST_ALLOCATED, HOST_REGISTERED } Kind;
 
 typedef struct Allocation {
-    uint64_t base;
-    size_t size;
-    int file;  // -1 where there is no IPC handle
+    Kind kind;
+    uint64_t base, size;
+    // The GPU whose context made or imported it.
+    int gpu;
+    // Kept open where it is ALLOCATED.
+    int file;
+    // Where it is IMPORTED.
+    uint64_t inode, openings;
     struct Allocation *next;
 } Allocation;
 
 typedef struct {
-    int process, file;
-    size_t size;
-    char unused[48];
+    int process, file, gpu;
+    uint64_t size, inode;
+    char unused[32];
 } Handle;
+_Static_assert(sizeof(Handle) == 64, "CU_IPC_HANDLE_SIZE");
 
 static Allocation *allocations;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-// With `take`, also forgets it. The size is 0 where there is none.
-static Allocation find(uint64_t address, int take) {
-    Allocation found = {0};
-    pthread_mutex_lock(&lock);
+static uint64_t on_device(const void *start) { return (uint64_t)start | DEVICE_BIT; }
+
+// The link to the first allocation that overlaps the range, or to the list's end. Needs `lock`.
+static Allocation **link_to(uint64_t address, uint64_t size) {
     Allocation **link = &allocations;
-    while (*link && address - (*link)->base >= (*link)->size) link = &(*link)->next;
-    if (*link) found = **link;
-    if (*link && take) {
-        free(*link);
-        *link = found.next;
-    }
-    pthread_mutex_unlock(&lock);
-    return found;
+    while (*link && address - (*link)->base >= (*link)->size && (*link)->base - address >= size) link = &(*link)->next;
+    return link;
 }
 
-static int map(uint64_t *address, size_t size, int file, int shareable) {
-    void *start = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    if (!shareable || start == MAP_FAILED) close(file);
+static Allocation find(uint64_t address) {
+    HOLD(lock);
+    const Allocation *found = *link_to(address, 1);
+    return found ? *found : (Allocation){0};
+}
+
+// Needs `lock`.
+static void add(Allocation allocation) {
+    allocation.gpu = current()->gpu;
+    allocation.next = allocations;
+    allocations = malloc(sizeof allocation);
+    *allocations = allocation;
+}
+
+// Undoes the call that made the allocation at `base`, if that is of a kind from `first` to `last`.
+static bool release(uint64_t base, Kind first, Kind last) {
+    wait_while_switched("hold-frees");
+    HOLD(lock);
+    Allocation **link = link_to(base, 1), *found = *link;
+    if (!found || found->base != base || found->kind < first || found->kind > last) return false;
+    if (found->kind == IMPORTED && --found->openings) return true;
+    if (found->kind == ALLOCATED) close(found->file);
+    if (found->kind != HOST_REGISTERED) munmap(behind(base), found->size);
+    *link = found->next;
+    free(found);
+    return true;
+}
+
+Range reachable(const Context *context, uint64_t address) {
+    const Allocation found = find(address);
+    const bool reached = found.kind >= HOST_ALLOCATED || found.gpu == context->gpu ||
+                         (found.kind == ALLOCATED && context->peers & 1u << found.gpu);
+    return (Range){found.base, reached ? found.size : 0};
+}
+
+// Takes over the allocation's file. Needs `lock`.
+static int map(uint64_t *address, Allocation allocation) {
+    void *start = mmap(NULL, allocation.size, PROT_READ | PROT_WRITE, MAP_SHARED, allocation.file, 0);
+    if (allocation.kind != ALLOCATED || start == MAP_FAILED) close(allocation.file);
     if (start == MAP_FAILED) return OUT_OF_MEMORY;
-    Allocation *added = malloc(sizeof *added);
-    pthread_mutex_lock(&lock);
-    *added = (Allocation){*address = (uint64_t)start | DEVICE_BIT, size, shareable ? file : -1, allocations};
-    allocations = added;
-    pthread_mutex_unlock(&lock);
+    *address = allocation.base = on_device(start);
+    add(allocation);
     return OK;
 }
 
-static int allocate(uint64_t *address, size_t size, int shareable) {
-    NEED_CONTEXT;
-    int file = memfd_create("cuda-sim", MFD_CLOEXEC);
-    return ftruncate(file, size) ? OUT_OF_MEMORY : map(address, size, file, shareable);
+static int memory_file(uint64_t size) {
+    const int file = memfd_create("cuda-sim", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (file < 0 || !ftruncate(file, size)) return file;
+    close(file);
+    return -1;
 }
 
-int cuMemAlloc_v2(uint64_t *address, size_t size) { return allocate(address, size, 1); }
-int cuMemAllocAsync(uint64_t *address, size_t size, Stream *stream) { return allocate(address, size, 0); }
-int cuMemGetInfo_v2(size_t *free, size_t *total) { return *free = *total = 8ull << 30, OK; }
-
-int cuMemFree_v2(uint64_t address) {
-    NEED_CONTEXT;
-    Allocation found = find(address, 1);
-    if (found.base != address) return INVALID_VALUE;
-    if (found.file >= 0) close(found.file);
-    return munmap(behind(address, 1), found.size), OK;
-}
-
-int cuMemGetAddressRange_v2(uint64_t *base, size_t *size, uint64_t address) {
-    NEED_CONTEXT;
-    Allocation found = find(address, 0);
-    return *base = found.base, *size = found.size, found.size ? OK : INVALID_VALUE;
-}
-
-int cuPointerGetAttribute(int *value, int which, uint64_t address) {
-    Allocation found = find(address, 0);
-    if (found.size && which == MEMORY_TYPE) return *value = MEMORYTYPE_DEVICE, OK;
-    if (found.size && which == DEVICE_ORDINAL) return *value = 0, OK;
-    if (found.size && which == IS_LEGACY_CUDA_IPC_CAPABLE) return *value = found.file >= 0, OK;
-    return INVALID_VALUE;
-}
-
-int cuIpcGetMemHandle(Handle *handle, uint64_t base) {
-    NEED_CONTEXT;
-    Allocation found = find(base, 0);
-    *handle = (Handle){getpid(), found.file, found.size, {0}};
-    return found.base == base && found.file >= 0 ? OK : INVALID_VALUE;
-}
-
-int cuIpcOpenMemHandle_v2(uint64_t *address, Handle handle, unsigned flags) {
-    if (!has_context() || handle.process == getpid()) return INVALID_CONTEXT;
+static int reopen(int process, int file) {
     char path[64];
-    snprintf(path, sizeof path, "/proc/%d/fd/%d", handle.process, handle.file);
-    int file = open(path, O_RDWR | O_CLOEXEC);
-    return file < 0 || flags != 1 ? INVALID_VALUE : map(address, handle.size, file, 0);
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", process, file);
+    return open(path, O_RDWR | O_CLOEXEC);
 }
 
-int cuPointerSetAttribute(const void *value, int which, uint64_t address) { return find(address, 0).size ? OK : INVALID_VALUE; }
+static uint64_t inode_of(int file) {
+    struct stat status;
+    return fstat(file, &status) ? 0 : status.st_ino;
+}
+
+static int allocate(uint64_t *address, size_t size, Kind kind) {
+    if (!size) return INVALID_VALUE;
+    HOLD(lock);
+    return map(address, (Allocation){.kind = kind, .size = size, .file = memory_file(size)});
+}
+
+API int cuMemAlloc_v2(uint64_t *address, size_t size) {
+    ENTER(UNSAFE);
+    return allocate(address, size, ALLOCATED);
+}
+
+API int cuMemAllocAsync(uint64_t *address, size_t size, Stream *stream) {
+    ENTER(UNSAFE);
+    return allocate(address, size, FROM_POOL);
+}
+
+API int cuMemFree_v2(uint64_t address) {
+    ENTER(UNSAFE);
+    return release(address, ALLOCATED, FROM_POOL) ? OK : INVALID_VALUE;
+}
+
+API int cuMemGetInfo_v2(size_t *free, size_t *total) {
+    ENTER(UNSAFE);
+    *free = *total = MEMORY_BYTES;
+    return OK;
+}
+
+API int cuMemGetAddressRange_v2(uint64_t *base, size_t *size, uint64_t address) {
+    ENTER(SAFE);
+    const Allocation found = find(address);
+    *base = found.base;
+    *size = found.size;
+    return found.kind ? OK : NOT_FOUND;
+}
+
+API int cuPointerGetAttribute(void *result, int which, uint64_t address) {
+    int *value = result;
+    // Pinned memory is known by its host address too.
+    const Allocation found = find(address | DEVICE_BIT);
+    if (!found.kind || (found.kind < HOST_ALLOCATED && !(address & DEVICE_BIT))) return INVALID_VALUE;
+    switch (which) {
+        case MEMORY_TYPE: *value = found.kind >= HOST_ALLOCATED ? MEMORYTYPE_HOST : MEMORYTYPE_DEVICE; return OK;
+        case POINTER_CONTEXT: *(Context **)result = found.kind == FROM_POOL ? NULL : context_on(found.gpu); return OK;
+        case IS_MANAGED: *value = 0; return OK;
+        case DEVICE_ORDINAL: *value = ordinal_of(found.gpu); return OK;
+        case IS_LEGACY_CUDA_IPC_CAPABLE: *value = found.kind == ALLOCATED; return OK;
+        default: return INVALID_VALUE;
+    }
+}
+
+API int cuPointerSetAttribute(const void *value, int which, uint64_t address) {
+    ENTER(UNSAFE);
+    return find(address).kind && which == SYNC_MEMOPS ? OK : INVALID_VALUE;
+}
+
+API int cuIpcGetMemHandle(Handle *handle, uint64_t base) {
+    ENTER(UNSAFE);
+    const Allocation found = find(base);
+    if (found.kind != ALLOCATED || found.base != base) return INVALID_VALUE;
+    *handle = (Handle){getpid(), found.file, found.gpu, found.size, inode_of(found.file), {0}};
+    return OK;
+}
+
+API int cuIpcOpenMemHandle_v2(uint64_t *address, Handle handle, unsigned flags) {
+    ENTER(UNSAFE);
+    if (flags != LAZY_ENABLE_PEER_ACCESS) return INVALID_VALUE;
+    if (handle.process == getpid()) return INVALID_CONTEXT;
+    if (handle.gpu != current()->gpu && !setting("CUDA_SIM_PEER_ACCESS", 1)) return PEER_ACCESS_UNSUPPORTED;
+    HOLD(lock);
+    for (Allocation *open = allocations; open; open = open->next) {
+        if (open->kind == IMPORTED && open->inode == handle.inode && open->gpu == current()->gpu) {
+            open->openings++;
+            *address = open->base;
+            return OK;
+        }
+    }
+    const int file = reopen(handle.process, handle.file);
+    if (file < 0) return INVALID_VALUE;
+    // The exporter has freed it, and has given the number to another file.
+    if (inode_of(file) != handle.inode) {
+        close(file);
+        return INVALID_VALUE;
+    }
+    const Allocation added = {.kind = IMPORTED, .size = handle.size, .file = file, .inode = handle.inode, .openings = 1};
+    return map(address, added);
+}
+
+API int cuIpcCloseMemHandle(uint64_t address) {
+    ENTER(UNSAFE);
+    return release(address, IMPORTED, IMPORTED) ? OK : INVALID_VALUE;
+}
 
 // A dma-buf is the allocation's file, at the position where the range starts.
-int cuMemGetHandleForAddressRange(int *file, uint64_t address, size_t size, int kind, unsigned long long flags) {
-    NEED_CONTEXT;
-    Allocation found = find(address, 0);
-    size_t page = getpagesize();
-    if (!found.size || found.file < 0 || (address | size) % page || address + size >= found.base + found.size + page)
-        return INVALID_VALUE;
-    char path[64];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", found.file);
-    *file = open(path, O_RDWR | O_CLOEXEC);
+API int cuMemGetHandleForAddressRange(int *file, uint64_t address, size_t size, int kind, unsigned long long flags) {
+    ENTER(UNSAFE);
+    const Allocation found = find(address);
+    const size_t page = getpagesize();
+    const unsigned long long known_flags = driver_version() >= 12080 ? MAPPING_TYPE_PCIE : 0;
+    if (kind != DMA_BUF_FD || flags & ~known_flags || found.kind != ALLOCATED) return INVALID_VALUE;
+    if (!size || (address | size) % page || address + size >= found.base + found.size + page) return INVALID_VALUE;
+    if (found.size > (uint64_t)setting("CUDA_SIM_DMABUF_MAX", -1)) return NOT_SUPPORTED;
+    if (flags && !getenv("CUDA_SIM_C2C")) return NOT_SUPPORTED;
+    // The wrong mapping leads to other memory. Its seal lets a simulated adapter tell.
+    if (setting_is("CUDA_SIM_C2C", flags ? "cpu" : "pcie")) {
+        *file = memory_file(size);
+        return *file < 0 || fcntl(*file, F_ADD_SEALS, F_SEAL_GROW) ? OUT_OF_MEMORY : OK;
+    }
+    *file = reopen(getpid(), found.file);
     return lseek(*file, address - found.base, SEEK_SET) < 0 ? OUT_OF_MEMORY : OK;
 }
 
-int cuIpcCloseMemHandle(uint64_t address) { return cuMemFree_v2(address); }
+API int cuMemHostAlloc(void **start, size_t size, unsigned flags) {
+    ENTER(UNSAFE);
+    uint64_t address;
+    TRY(allocate(&address, size, HOST_ALLOCATED));
+    *start = behind(address);
+    return OK;
+}
 
-int cuMemHostAlloc(void **start, size_t size, unsigned flags) { return (*start = malloc(size)) ? OK : OUT_OF_MEMORY; }
-int cuMemFreeHost(void *start) { return free(start), OK; }
-int cuMemHostRegister_v2(void *start, size_t size, unsigned flags) { return has_context() ? OK : INVALID_CONTEXT; }
-int cuMemHostUnregister(void *start) { return OK; }
-int cuMemHostGetDevicePointer_v2(uint64_t *address, void *start, unsigned flags) { return *address = (uint64_t)start | DEVICE_BIT, OK; }
+API int cuMemFreeHost(void *start) {
+    ENTER(UNSAFE);
+    return release(on_device(start), HOST_ALLOCATED, HOST_ALLOCATED) ? OK : INVALID_VALUE;
+}
+
+API int cuMemHostRegister_v2(void *start, size_t size, unsigned flags) {
+    ENTER(UNSAFE);
+    if (!start || !size || flags & ~HOST_REGISTER_FLAGS || (uint64_t)start & DEVICE_BIT) return INVALID_VALUE;
+    HOLD(lock);
+    const Allocation *overlap = *link_to(on_device(start), size);
+    if (overlap) return overlap->kind == HOST_REGISTERED ? HOST_MEMORY_ALREADY_REGISTERED : INVALID_VALUE;
+    add((Allocation){.kind = HOST_REGISTERED, .base = on_device(start), .size = size});
+    return OK;
+}
+
+API int cuMemHostUnregister(void *start) {
+    ENTER(UNSAFE);
+    return release(on_device(start), HOST_REGISTERED, HOST_REGISTERED) ? OK : HOST_MEMORY_NOT_REGISTERED;
+}
+
+API int cuMemHostGetDevicePointer_v2(uint64_t *address, void *start, unsigned flags) {
+    ENTER(SAFE);
+    *address = on_device(start);
+    return flags || find(*address).kind < HOST_ALLOCATED ? INVALID_VALUE : OK;
+}
+
+static int check_range(uint64_t address, size_t size) {
+    const Allocation found = find(address);
+    return !size || (found.kind && size <= found.base + found.size - address) ? OK : INVALID_VALUE;
+}
+
+API int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t size) {
+    ENTER(UNSAFE);
+    TRY(check_range(to, size));
+    memcpy(behind(to), from, size);
+    return OK;
+}
+
+API int cuMemcpyDtoH_v2(void *to, uint64_t from, size_t size) {
+    ENTER(UNSAFE);
+    TRY(check_range(from, size));
+    memcpy(to, behind(from), size);
+    return OK;
+}
+
+API int cuMemcpyDtoD_v2(uint64_t to, uint64_t from, size_t size) {
+    TRY(check_range(from, size));
+    return cuMemcpyHtoD_v2(to, behind(from), size);
+}
 
 typedef struct {
+    Context *context;
     void *to;
     const void *from;
     size_t size;
 } Copy;
 
 static void run_copy(void *argument) {
-    Copy *copy = argument;
-    memcpy(copy->to, copy->from, copy->size);
+    const Copy *copy = argument;
+    pthread_rwlock_rdlock(&copy->context->running);
+    if (!copy->context->sticky_error) memcpy(copy->to, copy->from, copy->size);
+    pthread_rwlock_unlock(&copy->context->running);
 }
 
-static int copy_now(void *to, const void *from, size_t size) {
-    NEED_CONTEXT;
-    return memcpy(to, from, size), OK;
-}
-
-int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t size) { return copy_now(behind(to, 1), from, size); }
-int cuMemcpyDtoH_v2(void *to, uint64_t from, size_t size) { return copy_now(to, behind(from, 1), size); }
-int cuMemcpyDtoD_v2(uint64_t to, uint64_t from, size_t size) { return copy_now(behind(to, 1), behind(from, 1), size); }
-
-int cuMemcpyHtoDAsync_v2(uint64_t to, const void *from, size_t size, Stream *stream) {
-    NEED_CONTEXT;
-    return enqueue(stream, run_copy, &(Copy){behind(to, 1), from, size}, sizeof(Copy)), OK;
+// The source is read when the copy runs, as pinned memory is.
+API int cuMemcpyHtoDAsync_v2(uint64_t to, const void *from, size_t size, Stream *stream) {
+    ENTER(SAFE);
+    TRY(check_range(to, size));
+    return enqueue(stream, run_copy, &(Copy){current(), behind(to), from, size}, sizeof(Copy));
 }
