@@ -16,7 +16,9 @@ from ranks import blank, joined, numbered, transfer
 
 def start(program, *arguments):
     command = [sys.executable, "-c", textwrap.dedent(program), *map(str, arguments)]
-    return subprocess.Popen(command, cwd=Path(__file__).parent, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command, cwd=Path(__file__).parent, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    )
 
 
 @pytest.mark.parametrize("table", [range(10**12), range(10**30), np.broadcast_to(np.int64(1), 10**12)], ids=type)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import time
 
 import pytest
 import torch
@@ -87,3 +88,86 @@ def test_a_cache_crosses_to_another_process_and_shape(devices, allocator, after,
         assert torch.equal(pool.cpu(), expected)
         assert pipe.recv() == ["released"] * 2
     process.join()
+
+
+def large_pool(device: str, fill: int) -> torch.Tensor:
+    """Enough that its transfer lasts for milliseconds, with one multiprocessor or one thread."""
+    blocks = 32768 if device == "cuda" else 2048
+    return torch.full((blocks, 2, BLOCK, HEADS, DIM), fill, dtype=torch.bfloat16, device=device)
+
+
+def slow_agent(pool: torch.Tensor) -> kvferry.Agent:
+    agent = agent_of(pool, "block kv token head dim", range(HEADS), {"multiprocessors": 1, "threads": 1})
+    agent.join([agent.card()])
+    return agent
+
+
+def whole(pool: torch.Tensor) -> tuple[dict[str, range], int]:
+    return {"attn": range(len(pool))}, len(pool) * BLOCK
+
+
+def doomed_prefill(pipe, device: str) -> None:
+    pool = large_pool(device, 1)
+    agent = slow_agent(pool)
+    agent.offer("r", *whole(pool))
+    pipe.send(agent.address)
+    pipe.recv()
+
+
+@pytest.mark.parametrize("device", ["cpu", on_gpu("cuda")])
+def test_a_prefill_that_is_killed_during_a_read_leaves_the_decode_and_its_gpu_usable(device):
+    context = multiprocessing.get_context("spawn")
+    pipe, far = context.Pipe()
+    process = context.Process(target=doomed_prefill, args=(far, device), daemon=True)
+    process.start()
+    far.close()
+    pool = large_pool(device, 0)
+    with slow_agent(pool) as decode:
+        decode.receive("r", pipe.recv(), *whole(pool))
+        deadline = time.monotonic() + 60
+        while not pool[0, 0, 0, 0, 0]:
+            assert time.monotonic() < deadline, decode.poll(timeout=0)
+        process.kill()
+        (event,) = decode.poll(timeout=60)
+        process.join()
+        # The read may win the race, since the death of a process takes time.
+        print(f"on {device}, it ended {event.kind} with {int(pool[:, 0, 0, 0, 0].count_nonzero())} blocks: {event}")
+        assert event.code == "peer_lost" or (event.kind == "received" and pool.min() == 1)
+
+        source = large_pool(device, 2)
+        with slow_agent(source) as prefill:
+            prefill.offer("next", *whole(source))
+            decode.receive("next", prefill.address, *whole(pool))
+            assert [event.kind for event in decode.poll(timeout=60)] == ["received"]
+        assert torch.equal(pool, source)
+
+
+@needs_gpu
+def test_a_graph_is_captured_during_a_transfer():
+    source = large_pool("cuda", 1)
+    pool = large_pool("cuda", 0)
+    idle = torch.cuda.Stream()
+    counter = torch.zeros(1, device="cuda")
+    counter += 1
+    graph = torch.cuda.CUDAGraph()
+    with slow_agent(source) as prefill, slow_agent(pool) as decode:
+        prefill.offer("r", *whole(source))
+        with torch.cuda.graph(graph):
+            counter += 1
+            with pytest.raises(kvferry.Error, match="capturing a CUDA graph"):
+                decode.receive("r", prefill.address, *whole(pool))
+            decode.receive("r", prefill.address, *whole(pool), after=idle)
+            assert [event.kind for event in decode.poll(timeout=60)] == ["received"]
+    graph.replay()
+    assert counter.item() == 2
+    assert torch.equal(pool, source)
+
+
+def test_a_tensor_on_an_amd_gpu_is_refused_as_such(monkeypatch):
+    class OnGpu(torch.Tensor):
+        device = torch.device("cuda", 0)
+
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    pool = torch.zeros(1, 2, BLOCK, HEADS, DIM).as_subclass(OnGpu)
+    with pytest.raises(kvferry.Error, match=r"AMD GPU, with ROCm 7\.1"):
+        slow_agent(pool)

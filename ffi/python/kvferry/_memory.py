@@ -77,6 +77,9 @@ class Array:
         device, itemsize = tensor.device, tensor.element_size()
         if device.type not in ("cpu", "cuda", "meta") or str(tensor.layout) != "torch.strided":
             raise Error(f"it is a {tensor.layout} tensor on {device}; pass a strided one on cpu, cuda or meta")
+        # torch on ROCm calls AMD's GPUs cuda too.
+        if device.type == "cuda" and (hip := sys.modules["torch"].version.hip):
+            raise Error(f"it is on an AMD GPU, with ROCm {hip}, and only NVIDIA's are supported; pass a host pool")
         return Array(
             # Assigning to `tensor.data` would free the storage.
             owner=(tensor, tensor.untyped_storage()),
