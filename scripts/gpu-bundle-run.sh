@@ -1,41 +1,100 @@
 #!/usr/bin/env bash
-# Runs the bundle's GPU tests, then its benchmarks. It installs nothing, goes on after a failure, and exits 1 on any.
+# Runs the bundle's GPU tests and benchmarks. It installs nothing, goes on after a failure, and exits 1 on any. All
+# that it prints also goes to gpu-report.txt, in $OUT or else in the current folder.
+#
+#   --model FOLDER   SmolLM2's files. Without it, a cached copy is used, or else seeded random weights.
+#   --rehearse       Use the simulated driver and CPU tensors, at small sizes, to try the bundle without a GPU.
 set -uo pipefail
-cd "$(dirname "$0")"
+
+rehearse=
+model=()
+while [ $# -gt 0 ]; do
+    case $1 in
+    --rehearse) rehearse=1 ;;
+    --model) model=(--model "$(realpath -e "${2:?--model needs a folder}")") && shift || exit 2 ;;
+    *) echo "$0 takes --model FOLDER and --rehearse, and not $1" >&2 && exit 2 ;;
+    esac
+    shift
+done
+
+report=$(realpath "${OUT:-.}")/gpu-report.txt
+: >"$report" || exit 1
+cd "$(dirname "$0")" || exit 1
 site=$(mktemp -d)
 trap 'rm -rf "$site"' EXIT
 python3 -m zipfile -e kvferry-*.whl "$site" || exit 1
-install -m 755 "$site"/kvferry-*.data/scripts/kvferry "$site/command"
-install -m 755 test-* "$site"
+install -D -m 755 -t "$site/bin" "$site"/kvferry-*.data/scripts/kvferry test-*
+export PATH=$site/bin:$PATH PYTHONPATH=$site PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1 HF_HUB_OFFLINE=1
 
-failed=0
+failures=()
 step() {
-    echo "== ${*#"$site"/}"
-    "$@" || failed=1
+    echo "== $*"
+    timeout 300 "$@" || { failures+=("$*") && return 1; }
 }
+
+# A rehearsal moves a 64th of the tokens.
 bench() {
-    step "$site/command" bench --device cuda "$@"
+    step kvferry bench --device cuda --tokens "$((rehearse ? ($1 + 63) / 64 : $1))" "${@:2}"
 }
 
-# This says plainly if there is no GPU, which the tests would not.
-bench --model llama-3.1-8b --tokens 16
-[ "$failed" = 0 ] || exit 1
+# Without this, the tests would skip, or fall back on the simulated driver.
+require_gpu() {
+    step python3 -c '
+import sys, torch
+if not torch.cuda.is_available():
+    sys.exit(f"torch {torch.__version__} has no CUDA here; use a GPU machine with CUDA torch, or --rehearse")
+print(f"torch {torch.__version__} on {torch.cuda.device_count()} x {torch.cuda.get_device_name()}")'
+}
 
-step "$site/test-kvferry" copy::cuda
-step "$site/test-agent" gpu:: processes:: --skip fabrics:: --test-threads 1
-step env PYTHONPATH="$site" python3 -m pytest -q -rs -p no:cacheprovider test_torch_processes.py
+# Prints the RDMA transport that agents of this host would choose, if any.
+rdma_transport() {
+    { kvferry doctor --json 2>/dev/null || true; } |
+        python3 -c 'import json, sys; print((json.load(sys.stdin)["fabric"] or "").partition(" ")[0])'
+}
 
-# 256 MiB a request, in pieces of 32 KiB, 2 KiB and 576 B.
-for shape in "llama-3.1-8b block=8 2048" "llama-3.1-8b dtype=fp8,block=1 4096" "deepseek-v3 dtype=fp8,block=1 7640"; do
-    read -r model side tokens <<<"$shape"
-    request=(--model "$model" --prefill "$side" --decode "$side" --tokens "$tokens")
-    bench "${request[@]}" --multiprocessors 0 --in-flight 4 --requests 20
-    bench "${request[@]}" --requests 5
-done
-bench "${request[@]}" --requests 5 --path packed
-bench "${request[@]}" --requests 5 --path packed --multiprocessors 4
-bench "${request[@]}" --requests 5 --transport tcp
-# One request of 2 MiB at a time.
-bench --model llama-3.1-8b --tokens 16 --multiprocessors 0 --requests 500
-bench --model minimax-m3 --prefill tp=8 --decode tp=4 --tokens 2048 --requests 3
-exit "$failed"
+run_tests() {
+    step test-kvferry copy::cuda::tests:: --test-threads 1
+    step test-agent gpu:: processes:: --skip fabrics:: --skip simulated:: --test-threads 1
+    step python3 -m pytest -q -rsP -p no:cacheprovider tests/python/test_torch_processes.py
+    KVFERRY_TEST_AGENTS="[${rdma:+"{\"transport\": \"$rdma\"}"}]" step python3 tests/gpu/real_cache.py --offline "${model[@]}"
+}
+
+run_benchmarks() {
+    step python3 tests/gpu/beside_compute.py ${rehearse:+--device cpu}
+    # 256 MiB a request, in pieces of 32 KiB, 2 KiB and 576 B.
+    for shape in "llama-3.1-8b block=8 2048" "llama-3.1-8b dtype=fp8,block=1 4096" "deepseek-v3 dtype=fp8,block=1 7640"; do
+        read -r preset side tokens <<<"$shape"
+        request=("$tokens" --model "$preset" --prefill "$side" --decode "$side")
+        bench "${request[@]}" --multiprocessors 0 --in-flight 4 --requests 20
+        bench "${request[@]}" --requests 5
+        [ -z "$rdma" ] || bench "${request[@]}" --requests 5 --transport "$rdma"
+    done
+    bench "${request[@]}" --requests 5 --path packed
+    bench "${request[@]}" --requests 5 --path packed --multiprocessors 4
+    bench "${request[@]}" --requests 5 --transport tcp
+    # One request of 2 MiB at a time.
+    bench 16 --model llama-3.1-8b --multiprocessors 0 --requests 500
+    bench 2048 --model minimax-m3 --prefill tp=8 --decode tp=4 --requests 3
+}
+
+main() {
+    cat built.txt
+    if [ "$rehearse" ]; then
+        export LD_LIBRARY_PATH=$PWD/cuda-sim
+        echo "a rehearsal: nothing below runs on a GPU, and no figure means anything"
+    else
+        nvidia-smi
+    fi
+    if [ "$rehearse" ] || require_gpu && bench 16 --model llama-3.1-8b; then
+        # Its problems are the host's, and fail no step.
+        kvferry doctor
+        rdma=$(rdma_transport) || failures+=("kvferry doctor --json")
+        [ "$rdma" ] || echo "skipped: RDMA, since this host has no adapter that an agent can use"
+        run_tests
+        run_benchmarks
+    fi
+    for failure in "${failures[@]}"; do echo "FAILED: $failure"; done
+    echo "${#failures[@]} steps failed in $SECONDS seconds; the report is $report"
+    [ "${#failures[@]}" = 0 ]
+}
+main 2>&1 | tee "$report"
