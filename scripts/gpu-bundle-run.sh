@@ -37,19 +37,25 @@ bench() {
     step kvferry bench --device cuda --tokens "$((rehearse ? ($1 + 63) / 64 : $1))" "${@:2}"
 }
 
-# Without this, the tests would skip, or fall back on the simulated driver.
+# Without a GPU, the tests would skip, or fall back on the simulated driver.
 require_gpu() {
-    step python3 -c '
+    python3 -c '
 import sys, torch
 if not torch.cuda.is_available():
     sys.exit(f"torch {torch.__version__} has no CUDA here; use a GPU machine with CUDA torch, or --rehearse")
-print(f"torch {torch.__version__} on {torch.cuda.device_count()} x {torch.cuda.get_device_name()}")'
+print(f"torch {torch.__version__} on {torch.cuda.device_count()} x {torch.cuda.get_device_name()}")' ||
+        { failures+=("looking for a GPU") && return 1; }
 }
 
 # Prints the RDMA transport that agents of this host would choose, if any.
 rdma_transport() {
-    { kvferry doctor --json 2>/dev/null || true; } |
-        python3 -c 'import json, sys; print((json.load(sys.stdin)["fabric"] or "").partition(" ")[0])'
+    python3 -c '
+import kvferry, numpy
+layout = kvferry.Layout()
+layout.paged_group("attn", block_tokens=1)
+layout.tensor("cache", numpy.zeros((1, 1, 8)), "block token dim", group="attn")
+with kvferry.Agent(layout) as agent:
+    print((agent.stats()["fabric"] or "").partition(" ")[0])'
 }
 
 run_tests() {
@@ -88,7 +94,7 @@ main() {
     if [ "$rehearse" ] || require_gpu && bench 16 --model llama-3.1-8b; then
         # Its problems are the host's, and fail no step.
         kvferry doctor
-        rdma=$(rdma_transport) || failures+=("kvferry doctor --json")
+        rdma=$(rdma_transport) || failures+=("looking for adapters")
         [ "$rdma" ] || echo "skipped: RDMA, since this host has no adapter that an agent can use"
         run_tests
         run_benchmarks
