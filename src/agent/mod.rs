@@ -226,6 +226,7 @@ impl Agent {
     fn health(&self) -> Result<()> {
         self.check_ready()?;
         self.copier.upgrade().map_or(Ok(()), |copier| copier.health())?;
+        self.device.lock().as_ref().map_or(Ok(()), |device| device.health())?;
         self.fabric.as_ref().map_or(Ok(()), |fabric| fabric.health())
     }
 

@@ -3,7 +3,6 @@
 use crate::Result;
 use crate::error::error;
 use parking_lot::Mutex;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// Called once when work ends, from any thread, with the number of operations that it took. It must not block.
 pub(crate) type Done = Box<dyn FnOnce(Result<u64>) + Send>;
@@ -50,12 +49,4 @@ impl Drop for Completion {
             done(tally.operations.clone());
         }
     }
-}
-
-/// Runs `work`, and turns a panic into an error with its message.
-pub(super) fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        error!(System, "kvferry hit a bug, please report it: {}", text.unwrap_or("a panic"))
-    })
 }

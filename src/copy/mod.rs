@@ -6,8 +6,8 @@ mod device;
 pub(crate) mod host;
 mod workers;
 
+use completion::Completion;
 pub(crate) use completion::Done;
-use completion::{Completion, catch_panic};
 pub use device::After;
 #[cfg(test)]
 pub(crate) use device::DeviceMapping;

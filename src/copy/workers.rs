@@ -1,7 +1,7 @@
 //! Threads that share out host work a grain at a time, so that a small job never waits for a large one.
 
-use super::{Completion, Done, catch_panic};
-use crate::error::error;
+use super::{Completion, Done};
+use crate::error::{catch_panic, error};
 use crate::{Error, Result};
 use parking_lot::{Condvar, Mutex};
 use std::collections::VecDeque;

@@ -200,7 +200,11 @@ fn a_process_that_was_stopped_with_hundreds_of_links_blames_none_of_its_peers() 
     if !has_many_files() {
         return;
     }
-    let mut prefill = Prefill::new(Model::Narrow, Kind::Ordinary, r#"{"transport": "loopback", "peer_timeout": 3, "staging_bytes": "32KiB"}"#);
+    let mut prefill = Prefill::new(
+        Model::Narrow,
+        Kind::Ordinary,
+        r#"{"transport": "loopback", "peer_timeout": 3, "staging_bytes": "32KiB"}"#,
+    );
     let source = prefill.offer("r");
     let patient = config(r#"{"transport": "loopback", "peer_timeout": 600, "staging_bytes": "32KiB"}"#);
     let mut decodes: Vec<_> = (0..LINKS).map(|_| Model::Narrow.engine(Kind::Ordinary, &patient)).collect();

@@ -35,9 +35,9 @@ impl Face {
         registered: [Result<()>; 2],
         pool: &Pool,
     ) -> Self {
-        let nics: Vec<_> = rails.iter().flat_map(|rail| &rail.nic).collect();
+        let nics: Vec<_> = rails.iter().flat_map(|rail| rail.nic.as_deref()).collect();
         let on_device = [0, 1].map(|verb| nics.iter().all(|nic| nic.abilities().on_device[verb]));
-        let rail_face = |(rail, nic): (&Rail, &&Box<dyn Nic>)| RailFace {
+        let rail_face = |(rail, nic): (&Rail, &&dyn Nic)| RailFace {
             placement: rail.placement.clone(),
             address: nic.address().into(),
             scratch: rail.scratch.key.clone(),

@@ -124,7 +124,8 @@ mod tests {
 
     #[test]
     fn ranks_take_their_own_rails_though_only_the_front_end_ports_share_a_subnet() {
-        let shapes: [(fn(u8) -> Host, &str); 4] = [
+        type Shape = fn(u8) -> Host;
+        let shapes: [(Shape, &str); 4] = [
             (|host| Host::routed(host).with_storage_nic(host), "mlx5_0 mlx5_3"),
             (|host| Host::roce(host).with_storage_nic(host), "mlx5_0 mlx5_3"),
             (|host| Host::infiniband().with_storage_nic(host), "mlx5_0 mlx5_3"),

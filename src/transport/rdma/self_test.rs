@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(2);
+/// While the queue is full, or the library is still connecting.
+const RETRY: Duration = Duration::from_millis(1);
 const BYTES: u64 = 128;
 
 pub(super) struct SelfTest {
@@ -39,7 +41,7 @@ impl SelfTest {
     }
 
     pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
-        if self.stage == Stage::Posting { Some(now) } else { self.due }
+        if self.stage == Stage::Posting { Some(now + RETRY) } else { self.due }
     }
 
     pub fn excuse(&mut self, time: Duration) {

@@ -1,6 +1,6 @@
 //! GPU pools on the simulated adapters, with the simulated driver.
 
-use super::{assert_says, efa, isolated, large, line};
+use super::{assert_says, efa, isolated, large, line, serve};
 use crate::engine::{Engine, config, transfer};
 use crate::support::gpu;
 use crate::support::hosts::Host;
@@ -42,11 +42,42 @@ fn an_adapter_reaches_a_gpu_pool_by_dma_buf_and_its_writes_are_flushed_before_th
 
 #[test]
 fn without_gpudirect_a_gpu_pool_is_staged_and_says_so() {
-    simulated(&["EFA_SIM_DMABUF=0"], |_| {
+    simulated(&["EFA_SIM_DMABUF=0", "FI_HMEM_CUDA_USE_DMABUF=0"], |_| {
         let [mut prefill, mut decode] = [0, 1].map(|adapter| on_gpu(&efa(&[adapter], json!({}))));
         assert_says(&line(&decode.ranks[0].agent), &["without GPUDirect it is staged through the host"]);
         let report = transfer(&mut prefill, &mut decode, "r", 0..128).remove(0).report;
         assert_says(&report.why, &["the decode stages its GPU memory through the host"]);
+    });
+}
+
+/// With the wrong mapping, the dma-buf registers and leads to other memory.
+#[test]
+fn a_gb200_gets_gpudirect_whether_its_adapters_are_on_its_pcie_switch_or_under_the_processor() {
+    simulated(&["CUDA_SIM_C2C=pcie", "CUDA_SIM_C2C=cpu"], |_| {
+        for path in [Path::Direct, Path::Packed] {
+            let [mut prefill, mut decode] = [0, 1].map(|adapter| on_gpu(&efa(&[adapter], json!({"path": path}))));
+            let report = serve(&mut prefill, &mut decode, "r");
+            assert!(!report.why.contains("through the host"), "{report:?}");
+        }
+    });
+}
+
+#[test]
+fn freeing_a_lost_peers_staging_waits_for_the_engines_kernels_and_holds_up_no_other_link() {
+    let switches = tempfile::tempdir().unwrap();
+    let folder = format!("CUDA_SIM_DIR={}", switches.path().display());
+    simulated(&[&folder, &format!("{folder} EFA_SIM_DMABUF=0")], |_| {
+        let settings = |adapter| efa(&[adapter], json!({"path": "packed"}));
+        let [mut leaving, mut staying] = [0, 1].map(|adapter| super::engine(&settings(adapter)));
+        let mut decode = on_gpu(&settings(2));
+        serve(&mut leaving, &mut decode, "a");
+        serve(&mut staying, &mut decode, "b");
+        let frees = gpu::Switch::on("hold-frees");
+        drop(leaving);
+        frees.first_held();
+        staying.offer("c", 128);
+        decode.receive("c", &staying.address(), 0..128);
+        decode.ends(1, kvferry::Ending::Received);
     });
 }
 

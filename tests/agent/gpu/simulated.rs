@@ -57,6 +57,9 @@ fn a_fault_of_the_engines_fails_the_receive_with_its_code_and_the_agent_closes()
         let _fault = Switch::with("fault", "715");
         decode.receive("r", &prefill.address(), 0..40);
         decode.fails(Code::Device, &["CUDA error 715", "restart"]);
+        let stats = || decode.ranks[0].agent.stats();
+        crate::engine::eventually("unhealthy", || !stats().healthy);
+        assert!(stats().problem.unwrap().contains("CUDA error 715"));
         decode.each(Agent::close);
     });
 }
