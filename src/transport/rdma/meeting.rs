@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 const SHORTEST_PROOF: Duration = Duration::from_secs(2);
 /// An adapter registers one link's staging at a time, so when many ranks call at once, a step may take this many timeouts.
 const QUEUEING: u32 = 6;
+const LOOKUP_INTERVAL: Duration = Duration::from_millis(1);
 
 #[derive(Serialize, Deserialize)]
 struct Greeting(
@@ -230,7 +231,8 @@ impl<'a> Meeting<'a> {
         loop {
             match self.control.hear()? {
                 Step::Admit(pairs) => {
-                    let admitted = self.add(pairs.into_iter().map(Ok).collect())?;
+                    let mut admitted = self.add(pairs.iter().copied().map(Ok).collect())?;
+                    self.find_ways_back(&pairs, &mut admitted)?;
                     self.control.say(&admitted)?;
                 }
                 Step::Settle(faults) => {
@@ -241,6 +243,31 @@ impl<'a> Meeting<'a> {
                 }
             }
         }
+    }
+
+    /// Refuses the pairs whose requests could arrive and not be answered, since UCX would block the polling thread for
+    /// a second over each. Within a subnet that cannot be, and a pair that is down stays, to be used once it is back.
+    fn find_ways_back(&self, pairs: &[Ends], admitted: &mut [Result<()>]) -> Result<()> {
+        let is_routed = |&index: &usize| admitted[index].is_ok() && !self.rails().share_a_subnet(pairs[index]);
+        let mut pending: Vec<_> = (0..pairs.len()).filter(is_routed).collect();
+        let deadline = Instant::now() + self.peer.patience.min(SHORTEST_PROOF) * QUEUEING / 2;
+        let mut pause = Duration::ZERO;
+        while !pending.is_empty() && Instant::now() < deadline {
+            std::thread::sleep(std::mem::replace(&mut pause, LOOKUP_INTERVAL));
+            let asked: Vec<_> = pending.iter().map(|&index| pairs[index]).collect();
+            let found: Vec<_> = self
+                .link
+                .ask(move |link, resources| Ok(asked.iter().map(|&ends| link.resolve(resources, ends)).collect()))?;
+            for (index, found) in std::mem::take(&mut pending).into_iter().zip(found) {
+                match found {
+                    Ok(true) => {}
+                    Ok(false) => pending.push(index),
+                    Err(cause) => admitted[index] = Err(cause),
+                }
+            }
+        }
+        pending.into_iter().for_each(|index| admitted[index] = Err(unanswered()));
+        Ok(())
     }
 
     fn check(&self, ends: Ends) -> Result<()> {

@@ -115,6 +115,11 @@ pub(super) trait Nic: Send {
     /// Lets operations go to a peer's adapter, and come from it.
     fn connect(&mut self, address: &[u8]) -> Result<Peer>;
 
+    /// Looks for the way to a peer's adapter, and is `false` until that is found. [`Self::post`] does so by itself.
+    fn resolve(&mut self, _peer: &Peer) -> Result<bool> {
+        Ok(true)
+    }
+
     /// Starts the operation `id`, which is below [`Self::depth`]. `false` means that the queue is full for now. A
     /// write ends well only once its bytes are in place.
     ///

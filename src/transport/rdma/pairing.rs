@@ -28,7 +28,7 @@ impl<'a> Rails<'a> {
         [&self.0[0][own], &self.0[1][other]]
     }
 
-    fn share_a_subnet(self, [own, other]: Ends) -> bool {
+    pub fn share_a_subnet(self, [own, other]: Ends) -> bool {
         self.0[0][own].subnet.is_some() && self.0[0][own].subnet == self.0[1][other].subnet
     }
 

@@ -39,10 +39,15 @@ fn rails_pair_by_subnet_on_the_routable_gid_and_both_carry_bytes_in_their_traffi
     }
 }
 
+/// With a gateway on one side alone, requests arrive and cannot be answered. That side posts in one of the modes.
 #[test]
-fn ranks_on_isolated_rails_are_refused_and_only_a_lookup_waits_for_the_neighbour() {
-    let logs = in_both_modes("", |mode| {
-        let [prefill, mut decode] = [0, 3].map(|adapter| engine(&adapters(&[adapter], json!({"mode": mode}))));
+fn ranks_without_a_route_both_ways_are_refused_and_only_a_lookup_waits_for_the_neighbour() {
+    let logs = isolated(&[ROCE; 4], |case| {
+        if case >= 2 {
+            set_switch("gateway", 0, true);
+        }
+        let settings = json!({"mode": MODES[case % 2]});
+        let [prefill, mut decode] = [0, 3].map(|adapter| engine(&adapters(&[adapter], settings.clone())));
         decode.receive("r", &prefill.address(), 0..16);
         decode.fails(Code::Unreachable, &["roce_3:1", "roce_0:1", "no neighbour", "10.0.0.1", "10.0.1.2", "doctor"]);
     });

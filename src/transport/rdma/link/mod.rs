@@ -132,6 +132,11 @@ impl Link {
         Ok(())
     }
 
+    /// Whether the way to the peer's end of a pair has been found.
+    pub fn resolve(&self, resources: &mut Resources, ends: Ends) -> Result<bool> {
+        self.pairs.get(&ends).map_or(Ok(true), |pair| resources.rails[pair.rail].nic()?.resolve(&pair.peer))
+    }
+
     /// Keeps only `chosen`, and returns each one's fault.
     pub fn settle(&mut self, resources: &mut Resources, chosen: &[Ends]) -> Vec<(Ends, Option<Error>)> {
         for (_, pair) in self.pairs.extract_if(.., |ends, _| !chosen.contains(ends)) {

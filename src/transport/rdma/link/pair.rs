@@ -16,6 +16,8 @@ const MOST_OPERATIONS: usize = 128;
 const LARGEST_OPERATION: u64 = 512 << 10;
 pub(super) const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(2);
+/// After a probe that the adapter did not take. Resolving a RoCE address may keep it from that for a second.
+const BUSY_RETRY: Duration = Duration::from_millis(1);
 
 /// What the end that is read or written gives the other for one pair.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -125,7 +127,7 @@ impl Pair {
         let span = Span { local: local.key.range.start, remote: key.range.start, len: PROBE_BYTES.min(rail.largest) };
         let posted = rail.post(Flight { purpose, verb, span, peer: self.peer.clone(), local, _access: None }, &key)?;
         self.on_post(rail, posted.then_some(span.len), now);
-        self.next_step = self.next_step.filter(|_| !posted);
+        self.next_step = (!posted).then_some((verb, now + BUSY_RETRY));
         Ok(())
     }
 

@@ -130,11 +130,6 @@ impl Worker {
 }
 
 impl Connection {
-    /// Whether it has an endpoint, or can make one without blocking.
-    fn is_resolved(&mut self) -> Result<bool> {
-        self.neighbour.as_mut().filter(|_| self.endpoint.is_null()).map_or(Ok(true), Neighbour::poll)
-    }
-
     fn close(&mut self, api: &Api) {
         self.neighbour.iter_mut().for_each(Neighbour::forget);
         let endpoint = std::mem::take(&mut self.endpoint);
@@ -196,8 +191,13 @@ impl Nic for Worker {
         Ok(peer)
     }
 
+    fn resolve(&mut self, peer: &Peer) -> Result<bool> {
+        let Connection { neighbour, endpoint, .. } = self.connections.get_mut(peer).expect("a peer is held");
+        neighbour.as_mut().filter(|_| endpoint.is_null()).map_or(Ok(true), Neighbour::poll)
+    }
+
     unsafe fn post(&mut self, id: usize, &Operation { verb, peer, span, handle, key }: &Operation<'_>) -> Result<bool> {
-        if !self.connections.get_mut(peer).expect("a peer is held").is_resolved()? {
+        if !self.resolve(peer)? {
             return Ok(false);
         }
         let (api, (endpoint, key)) = (&self.context.ucx.api, self.reach(peer, key)?);
