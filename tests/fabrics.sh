@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a command with the real libfabric on simulated EFA adapters, and the real UCX on its tcp transport:
+# Runs a command with the real libfabric on simulated EFA adapters, and the real UCX on simulated RoCE adapters:
 #
 #   tests/fabrics.sh cargo test --test agent --test cli
 #
@@ -30,6 +30,7 @@ EFA_SIM_DIR=$(mktemp -d)
 trap 'rm -rf "$EFA_SIM_DIR"' EXIT
 export EFA_SIM_DIR LD_PRELOAD=$rig/libefa-sim.so KVFERRY_TEST_FABRICS=$rig
 export KVFERRY_LIBFABRIC=$rig/current/lib/libfabric.so.1 KVFERRY_UCX=$rig/current/lib/libucp.so.0
+# The host's sysfs shows two RoCE rails, so `auto` opens those. Transport efa takes libfabric's word for its adapters.
 export EFA_SIM_ROCE=$EFA_SIM_DIR/roce KVFERRY_SYSFS=$EFA_SIM_DIR/roce
 "$sim/roce/host.sh" "$EFA_SIM_ROCE" 10.0.0.1 10.0.1.1
 export KVFERRY_TEST_AGENTS=${KVFERRY_TEST_AGENTS:-'[

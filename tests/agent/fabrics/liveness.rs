@@ -1,5 +1,6 @@
 //! Every request ends and `close` returns, whatever an adapter does, and an agent knows when its own adapters are dead.
 
+use super::{IMPATIENT, ROCE_IN_ONE_SUBNET, adapter, adapters, provider};
 use super::{assert_says, efa, engine, isolated, poster, rails, serve, set_link, two_rails};
 use crate::engine::{Engine, eventually};
 use kvferry::{Code, Ending};
@@ -156,10 +157,12 @@ fn an_idle_agent_is_unhealthy_while_its_own_adapters_are_dead_and_not_while_its_
 
 #[test]
 fn two_pairs_that_each_lose_one_end_are_paired_again() {
-    isolated(&["EFA_SIM_REUSE_KEYS=1"; 8], |case| {
-        let (mode, path, provider) = (MODES[case % 2], PATHS[case / 2 % 2], PROVIDERS[case / 4]);
+    let roce = format!("EFA_SIM_REUSE_KEYS=1 {ROCE_IN_ONE_SUBNET} {IMPATIENT}");
+    isolated(&[&["EFA_SIM_REUSE_KEYS=1"; 8][..], &[roce.as_str(); 4]].concat(), |case| {
+        let (mode, path, provider) = (MODES[case % 2], PATHS[case / 2 % 2], provider(case / 4));
         let (mut prefill, mut decode) = two_rails(json!({"mode": mode, "path": path, "provider": provider}));
-        assert_says(&serve(&mut prefill, &mut decode, "before").why, &["efa_2 to efa_0, efa_3 to efa_1"]);
+        let pairs = format!("{} to {}, {} to {}", adapter(2), adapter(0), adapter(3), adapter(1));
+        assert_says(&serve(&mut prefill, &mut decode, "before").why, &[&pairs]);
         [0, 3].into_iter().for_each(|adapter| set_link(adapter, false));
         (0..2).for_each(|request| drop(serve(&mut prefill, &mut decode, &format!("crossed {request}"))));
         assert_eq!(decode.ranks[0].agent.stats().lost_links, 0);
@@ -168,9 +171,10 @@ fn two_pairs_that_each_lose_one_end_are_paired_again() {
 
 #[test]
 fn a_link_whose_staging_is_slow_to_register_or_to_release_holds_up_no_other() {
-    isolated(&[""; 4], |case| {
-        let settings = json!({"mode": MODES[case % 2], "provider": PROVIDERS[case / 2], "path": "packed"});
-        let [mut steady, mut visitor, mut decode] = [0, 1, 2].map(|adapter| engine(&efa(&[adapter], settings.clone())));
+    isolated(&["", "", "", "", ROCE_IN_ONE_SUBNET, ROCE_IN_ONE_SUBNET], |case| {
+        let settings = json!({"mode": MODES[case % 2], "provider": provider(case / 2), "path": "packed"});
+        let [mut steady, mut visitor, mut decode] =
+            [0, 1, 2].map(|adapter| engine(&adapters(&[adapter], settings.clone())));
         serve(&mut steady, &mut decode, "before");
 
         let stall = Switch::on("stall-registration", 2);

@@ -7,6 +7,7 @@ mod liveness;
 mod rails;
 mod registration;
 mod roce;
+mod roce_gpu;
 mod soft_roce;
 
 use crate::engine::{Engine, config, transfer};
@@ -21,6 +22,8 @@ const CASE: &str = "KVFERRY_TEST_CASE";
 const ROCE: &str = "ROCE=10.0.0.1,10.0.1.1,10.0.0.2,10.0.1.2";
 /// Here every adapter reaches every other, as on EFA.
 const ROCE_IN_ONE_SUBNET: &str = "ROCE=10.0.0.1,10.0.0.2,10.0.0.3,10.0.0.4";
+/// A reliable connection then gives up after 134 ms, and not after 9 s.
+const IMPATIENT: &str = "UCX_RC_TIMEOUT=10ms";
 
 /// Where the libraries are installed.
 fn rig() -> Option<PathBuf> {
@@ -76,6 +79,11 @@ fn write_roce_host(fabric: &Path, addresses: &str) -> PathBuf {
 /// Whether the case's host has RoCE adapters.
 fn on_roce() -> bool {
     std::env::var_os("EFA_SIM_ROCE").is_some()
+}
+
+/// EFA has two providers to test. RoCE has one.
+fn provider(case: usize) -> &'static str {
+    if on_roce() { "auto" } else { ["efa-direct", "efa"][case] }
 }
 
 /// The name of one of the host's adapters.

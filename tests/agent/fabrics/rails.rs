@@ -1,6 +1,6 @@
 //! Striping, rails that fail and come back, full queues, and adapters that lack a verb.
 
-use super::{ROCE, ROCE_IN_ONE_SUBNET, adapter, adapters, on_roce};
+use super::{IMPATIENT, ROCE, ROCE_IN_ONE_SUBNET, adapter, adapters, on_roce, provider};
 use super::{assert_says, efa, engine, isolated, line, poster, rails, serve, set_link, two_rails};
 use crate::engine::{Engine, eventually};
 use crate::oracle::{Shape, gqa, tp};
@@ -10,20 +10,12 @@ use serde_json::json;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-const PROVIDERS: [&str; 2] = ["efa-direct", "efa"];
 const MODES: [&str; 2] = ["read", "write"];
-/// A reliable connection then gives up after 134 ms, and not after 9 s.
-const IMPATIENT: &str = "UCX_RC_TIMEOUT=10ms";
 
 /// `count` cases on EFA, and then as many on a RoCE host.
 fn on_both(count: usize, variables: &str, roce: &str, test: impl FnOnce(usize)) -> Vec<String> {
     let roce = format!("{variables} {roce}");
     isolated(&[vec![variables; count], vec![&roce; count]].concat(), |case| test(case % count))
-}
-
-/// EFA has two providers to test. RoCE has one.
-fn provider(case: usize) -> &'static str {
-    if on_roce() { "auto" } else { PROVIDERS[case] }
 }
 
 #[test]

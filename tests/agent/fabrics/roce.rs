@@ -1,6 +1,6 @@
 //! UCX's reliable connections on the simulated RoCE adapters: subnets, neighbours, keys and dead peers.
 
-use super::{ROCE, adapters, assert_says, engine, isolated, line, poster, rails, serve};
+use super::{IMPATIENT, ROCE, adapters, assert_says, engine, isolated, line, poster, rails, serve};
 use super::{set_link, set_switch, two_rails};
 use crate::child::{Model, Prefill};
 use crate::engine::{Engine, eventually, transfer};
@@ -17,7 +17,7 @@ fn in_both_modes(variables: &str, test: impl FnOnce(&str)) -> Vec<String> {
 }
 
 /// The threads that the kernel blocked because no neighbour answered.
-fn blocked_threads(log: &str) -> Vec<&str> {
+pub(super) fn blocked_threads(log: &str) -> Vec<&str> {
     log.lines().filter_map(|line| Some(line.split_once("which blocks thread ")?.1)).collect()
 }
 
@@ -87,7 +87,7 @@ fn a_cut_cable_costs_no_request_before_the_adapter_notices_it() {
 /// The packet reaches the receiver after its write was repeated on the other rail, and its slot was used again.
 #[test]
 fn a_write_that_a_switch_holds_back_meets_a_revoked_key() {
-    let logs = isolated(&[&format!("{ROCE} EFA_SIM_TRACE=1 UCX_RC_TIMEOUT=10ms")], |_| {
+    let logs = isolated(&[&format!("{ROCE} EFA_SIM_TRACE=1 {IMPATIENT}")], |_| {
         let (mut prefill, mut decode) = two_rails(json!({"mode": "write", "staging_bytes": "256KiB"}));
         serve(&mut prefill, &mut decode, "before");
         set_link(2, false);
@@ -148,7 +148,7 @@ fn a_prefill_that_dies_in_mid_transfer_fails_its_request_and_its_successor_is_se
 }
 
 /// One request, with a read of each size from 1 to 64 bytes.
-pub fn read_every_small_size(kind: Kind) {
+pub(super) fn read_every_small_size(kind: Kind) {
     let model: Vec<_> = mla(64).into_iter().zip(1..).map(|(spec, dim)| Spec { dim, ..spec }).collect();
     let config = |adapter| adapters(&[adapter], json!({"mode": "read", "path": "direct"}));
     let [mut prefill, mut decode] =
@@ -157,7 +157,7 @@ pub fn read_every_small_size(kind: Kind) {
 }
 
 #[track_caller]
-pub fn assert_every_small_size_was_read(trace: &str) {
+pub(super) fn assert_every_small_size_was_read(trace: &str) {
     (1..=64).for_each(|size| assert_says(trace, &[&format!("read of {size} bytes")]));
 }
 

@@ -136,8 +136,10 @@ API int cuMemGetInfo_v2(size_t *free, size_t *total) {
 API int cuMemGetAddressRange_v2(uint64_t *base, size_t *size, uint64_t address) {
     ENTER(SAFE);
     const Allocation found = find(address);
-    *base = found.base;
-    *size = found.size;
+    const uint64_t segment = setting("CUDA_SIM_SEGMENT", -1);
+    const uint64_t before = (address - found.base) / segment * segment;
+    *base = found.base + before;
+    *size = found.size - before < segment ? found.size - before : segment;
     return found.kind ? OK : NOT_FOUND;
 }
 
@@ -198,7 +200,7 @@ API int cuIpcCloseMemHandle(uint64_t address) {
     return release(address, IMPORTED, IMPORTED) ? OK : INVALID_VALUE;
 }
 
-// A dma-buf is the allocation's file, at the position where the range starts.
+// A dma-buf is the allocation's file, at the position where the range starts, and with a lock that marks the range.
 API int cuMemGetHandleForAddressRange(int *file, uint64_t address, size_t size, int kind, unsigned long long flags) {
     ENTER(UNSAFE);
     const Allocation found = find(address);
@@ -214,7 +216,8 @@ API int cuMemGetHandleForAddressRange(int *file, uint64_t address, size_t size, 
         return *file < 0 || fcntl(*file, F_ADD_SEALS, F_SEAL_GROW) ? OUT_OF_MEMORY : OK;
     }
     *file = reopen(getpid(), found.file);
-    return lseek(*file, address - found.base, SEEK_SET) < 0 ? OUT_OF_MEMORY : OK;
+    const struct flock range = {.l_type = F_RDLCK, .l_start = address - found.base, .l_len = size};
+    return lseek(*file, range.l_start, SEEK_SET) < 0 || fcntl(*file, F_OFD_SETLK, &range) ? OUT_OF_MEMORY : OK;
 }
 
 API int cuMemHostAlloc(void **start, size_t size, unsigned flags) {

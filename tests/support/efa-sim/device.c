@@ -364,6 +364,22 @@ EXPORT int ibv_dereg_mr(struct ibv_mr *mr)
 	return 0;
 }
 
+/* The simulated CUDA driver locks the range that it exports, and /proc shows the locks of one open file. */
+static uint64_t dmabuf_end(int fd)
+{
+	uint64_t last = UINT64_MAX - 1;
+	char line[256];
+
+	snprintf(line, sizeof line, "/proc/self/fdinfo/%d", fd);
+	FILE *info = fopen(line, "re");
+	while (info && fgets(line, sizeof line, info))
+		if (!strncmp(line, "lock:", 5))
+			last = strtoull(strrchr(line, ' '), NULL, 10);
+	if (info)
+		fclose(info);
+	return last + 1;
+}
+
 EXPORT struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova,
 					int fd, int access)
 {
@@ -373,7 +389,8 @@ EXPORT struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size
 		return fail(EOPNOTSUPP);
 	if (fd < 0)
 		return fail(EBADF);
-	if (iova % getpagesize() != before)
+	if (iova % getpagesize() != before || start + length > dmabuf_end(fd) ||
+	    nic_has_fault(context_nic(pd->context), "no-gpudirect"))
 		return fail(EINVAL);
 	char *mapping = mmap(NULL, before + length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, start - before);
 	if (mapping == MAP_FAILED)

@@ -6,7 +6,7 @@ use crate::transport::rdma::library::text;
 use crate::transport::rdma::nic::{Domain, Key, Memory, Region};
 use crate::{Error, Result};
 use kvferry_ucx_sys::*;
-use std::ffi::{CString, c_void};
+use std::ffi::{CStr, CString, c_void};
 use std::ptr::{null, null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -100,6 +100,20 @@ impl Drop for Context {
         // SAFETY: its worker and its regions hold it, so they are gone.
         unsafe { (self.ucx.api.ucp_cleanup)(self.raw) };
         OPEN.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+/// Whether this UCX, with the modules that it has loaded, takes a setting.
+pub(super) fn accepts(ucx: Ucx, name: &CStr, value: &CStr) -> bool {
+    let (api, mut config) = (&ucx.api, null_mut());
+    // SAFETY: each call gets C strings and the live configuration, which is released once.
+    unsafe {
+        if (api.ucp_config_read)(null(), null(), &raw mut config) != UCS_OK {
+            return false;
+        }
+        let status = (api.ucp_config_modify)(config, name.as_ptr(), value.as_ptr());
+        (api.ucp_config_release)(config);
+        status == UCS_OK
     }
 }
 

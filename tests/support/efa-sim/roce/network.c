@@ -53,14 +53,6 @@ static bool is_on_link(unsigned from, const struct ibv_ah_attr *path)
 	return !memcmp(own, &path->grh.dgid, IN6_IS_ADDR_V4MAPPED(own->raw) ? 15 : 8);
 }
 
-bool has_switch(const char *name, unsigned nic)
-{
-	char path[PATH_MAX];
-
-	snprintf(path, sizeof path, "%s/%s.%u.%u", config.dir, name, nic / MAX_DEVICES, nic % MAX_DEVICES);
-	return access(path, F_OK) == 0;
-}
-
 /* In this direction alone. An adapter reaches itself without its cable. */
 bool network_carries(unsigned from, const struct ibv_ah_attr *path)
 {
@@ -68,7 +60,7 @@ bool network_carries(unsigned from, const struct ibv_ah_attr *path)
 
 	if (to == from)
 		return true;
-	return to != NO_NIC && !nic_is_down(from) && !nic_is_down(to) && (is_on_link(from, path) || has_switch("gateway", from));
+	return to != NO_NIC && !nic_is_down(from) && !nic_is_down(to) && (is_on_link(from, path) || nic_has_fault(from, "gateway"));
 }
 
 /* Without a gateway, the kernel takes any address to be on the adapter's own link, and asks for it there. */
@@ -83,7 +75,7 @@ int network_resolve(unsigned from, const struct ibv_ah_attr *path)
 		return EINVAL;
 	if (IN6_IS_ADDR_V4MAPPED(roce->gids[from][index].raw) != IN6_IS_ADDR_V4MAPPED(path->grh.dgid.raw))
 		return EINVAL;
-	if (!is_on_link(from, path) && has_switch("gateway", from) && !nic_is_down(from))
+	if (!is_on_link(from, path) && nic_has_fault(from, "gateway") && !nic_is_down(from))
 		return 0;
 	const unsigned to = network_find(&path->grh.dgid);
 	if (to != NO_NIC) {

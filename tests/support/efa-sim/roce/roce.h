@@ -95,7 +95,6 @@ struct roce_qp {
 
 /* network.c */
 void network_join(unsigned nic, const char *device_path);
-bool has_switch(const char *name, unsigned nic); /* whether the file NAME.HOST.DEVICE exists */
 unsigned network_find(const union ibv_gid *gid); /* NO_NIC if nobody has the address */
 bool network_carries(unsigned from, const struct ibv_ah_attr *path);
 int network_resolve(unsigned from, const struct ibv_ah_attr *path); /* may block; returns an errno */

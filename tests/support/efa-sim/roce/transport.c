@@ -74,7 +74,7 @@ static void fail_responder(struct roce_shared_qp *target)
 /* Returns NULL, and breaks the connection, if the responder must refuse. */
 static char *grant_access(struct roce_shared_qp *target, uint32_t key, uint64_t address, uint64_t length, unsigned access)
 {
-	const bool allowed = target->attr.qp_access_flags & access && !has_switch("revoke", target->nic);
+	const bool allowed = target->attr.qp_access_flags & access && !nic_has_fault(target->nic, "revoke");
 	char *start = allowed ? world_translate(target->pd, key, address, length, access) : NULL;
 
 	if (!start) {
