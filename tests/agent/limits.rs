@@ -21,8 +21,9 @@ fn has_many_files() -> bool {
     enough
 }
 
+/// With `auto`, each of hundreds of agents would open the host's adapters.
 fn patient() -> Config {
-    config(r#"{"peer_timeout": 60, "staging_bytes": "64KiB", "threads": 1}"#)
+    config(r#"{"transport": "loopback", "peer_timeout": 60, "staging_bytes": "64KiB", "threads": 1}"#)
 }
 
 #[test]
