@@ -1,8 +1,8 @@
 //! Any strides are refused by name, or move exactly and touch nothing else.
 
-use crate::engine::PATIENCE;
+use crate::engine::{PATIENCE, config};
 use crate::support::fuzz::fuzz;
-use kvferry::{Agent, Axis, Blocks, Buffer, Code, Config, Dtype, Ending, Layout, Offer, Paged, Receive, Role, Tensor};
+use kvferry::{Agent, Axis, Blocks, Buffer, Code, Dtype, Ending, Layout, Offer, Paged, Receive, Role, Tensor};
 use std::collections::HashSet;
 
 const ROLES: [Role; 3] = [Role::Block, Role::Token, Role::Dim];
@@ -29,9 +29,11 @@ fn offsets(axes: &[Axis]) -> Vec<i128> {
 
 fn start(layout: &Layout, memory: &mut [u8]) -> kvferry::Result<Agent> {
     let inside = memory.len() - 2 * MARGIN;
+    // With `auto`, each of a thousand agents would open the host's adapters.
+    let loopback = config(r#"{"transport": "loopback"}"#);
     // SAFETY: the test closes the agent before it looks at the memory again.
     let buffer = unsafe { Buffer::host(memory.as_mut_ptr().add(MARGIN), inside) };
-    let agent = Agent::new(layout.clone(), vec![buffer], Config::default())?;
+    let agent = Agent::new(layout.clone(), vec![buffer], loopback)?;
     agent.join(&[agent.card()]).map(|()| agent)
 }
 

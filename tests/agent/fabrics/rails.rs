@@ -1,7 +1,7 @@
 //! Striping, rails that fail and come back, full queues, and adapters that lack a verb.
 
 use super::{IMPATIENT, ROCE, ROCE_IN_ONE_SUBNET, adapter, adapters, on_roce, provider};
-use super::{assert_says, efa, engine, isolated, line, poster, rails, serve, set_link, two_rails};
+use super::{assert_says, engine, isolated, line, poster, rails, serve, set_link, two_rails};
 use crate::engine::{Engine, eventually};
 use crate::oracle::{Shape, gqa, tp};
 use crate::plain::{Plain, table};
