@@ -1,6 +1,7 @@
 """A TP2 decode of this interpreter's kvferry, against a TP3 prefill of another's. Usage: meet.py OTHER_PYTHON"""
 
 import itertools
+import os
 import subprocess
 import sys
 
@@ -9,11 +10,13 @@ import numpy as np
 import kvferry
 
 CACHE = np.arange(1, 1 + 2 * 96 * 6 * 512, dtype=np.int32).reshape(2, 96, 6, 512)
-WAYS = [
-    ("loopback", "read", "mapped"),
-    *itertools.product(["loopback"], ["read", "write"], ["packed"]),
-    *itertools.product(["tcp"], ["read", "write"], ["direct", "packed"]),
-]
+MODES_AND_PATHS = list(itertools.product(["read", "write"], ["direct", "packed"]))
+# Under tests/fabrics.sh, the simulated adapters are used too.
+TRANSPORTS = ["loopback", "tcp", *(["efa", "roce"] if "KVFERRY_TEST_FABRICS" in os.environ else [])]
+
+
+def ways(transport):
+    return [("read", "mapped"), ("read", "packed"), ("write", "packed")] if transport == "loopback" else MODES_AND_PATHS
 
 
 def deployment(tp, block_tokens, **settings):
@@ -32,11 +35,11 @@ def deployment(tp, block_tokens, **settings):
     return agents, pools
 
 
-def prefill():
-    agents, pools = deployment(3, 16)
+def prefill(transport):
+    agents, pools = deployment(3, 16, transport=transport)
     for pool, full in pools:
         pool[:] = full
-    for request in map(str, WAYS):
+    for request in map(str, ways(transport)):
         for agent in agents:
             agent.offer(request, {"attn": range(6)}, 96, ready=40, tag=b"tag")
         print(agents[0].identity, flush=True)
@@ -46,10 +49,11 @@ def prefill():
         assert [agent.poll(30)[0].kind for agent in agents] == ["released"] * 3
 
 
-def decode(python):
-    with subprocess.Popen([python, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as other:
-        for way in WAYS:
-            agents, pools = deployment(2, 32, **dict(zip(("transport", "mode", "path"), way, strict=True)))
+def decode(python, transport):
+    command = [python, __file__, transport]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as other:
+        for way in ways(transport):
+            agents, pools = deployment(2, 32, transport=transport, mode=way[0], path=way[1])
             source = other.stdout.readline()
             for agent in agents:
                 agent.receive(str(way), source, {"attn": range(3)}, 96, tag=b"tag")
@@ -57,9 +61,13 @@ def decode(python):
             events = [agent.poll(30)[0] for agent in agents]
             assert [event.kind for event in events] == ["received"] * 2, events
             assert all(np.array_equal(*pair) for pair in pools), way
-            print(*way, "verified")
+            print(transport, *way, "verified")
     assert other.returncode == 0
 
 
 if __name__ == "__main__":
-    decode(sys.argv[1]) if sys.argv[1:] else prefill()
+    if sys.argv[1] in TRANSPORTS:
+        prefill(sys.argv[1])
+    else:
+        for transport in TRANSPORTS:
+            decode(sys.argv[1], transport)
