@@ -11,7 +11,8 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const PATIENCE: Duration = Duration::from_secs(2);
 /// While the queue is full, or the library is still connecting.
 const RETRY: Duration = Duration::from_millis(1);
-const BYTES: u64 = 128;
+/// UCX would copy a read of under 1 KiB through buffers of its own, and register those on the polling thread.
+const BYTES: u64 = 4096;
 
 pub(super) struct SelfTest {
     /// Why the last test failed, unless something has worked since.

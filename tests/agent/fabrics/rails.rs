@@ -35,8 +35,8 @@ fn a_request_is_striped_over_every_rail_of_unequal_sides_and_counts_the_adapters
     for log in logs {
         let (trace, counted) = log.split_once("begin").unwrap().1.split_once("counted ").unwrap();
         let sizes = trace.lines().filter_map(|line| line.split_once(" of ")?.1.split_once(' ')?.0.parse().ok());
-        // An idle adapter tests itself with a read of 128 bytes.
-        let sizes: Vec<u64> = sizes.filter(|&size| size != 128).collect();
+        // An idle adapter tests itself with a read of 4 KiB.
+        let sizes: Vec<u64> = sizes.filter(|&size| size != 4096).collect();
         assert_eq!(counted.lines().next().unwrap(), format!("{} {}", sizes.len(), sizes.iter().sum::<u64>()));
         assert_says(trace, &["0.1 qp", "0.2 qp", "0.3 qp"]);
     }
