@@ -127,6 +127,7 @@ fn the_doctor_tries_gpudirect() {
         let build = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/cuda-sim/build.sh");
         assert!(Command::new(build).arg(driver.path()).status().unwrap().success());
         let mut doctor = doctor(fabric.path(), "0", "");
+        doctor.env_remove("CUDA_VISIBLE_DEVICES");
         assert!(doctor.env("LD_LIBRARY_PATH", driver.path()).output().unwrap().status.success());
         let output = doctor.env("EFA_SIM_DMABUF", "0").output().unwrap();
         assert_failed(&output, "problem");

@@ -18,6 +18,8 @@ use std::process::{Command, Output};
 fn command(line: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_kvferry"));
     command.args(line.split_whitespace());
+    // tests/fabrics.sh names a RoCE host's sysfs, which the doctor would take for a recording.
+    command.env_remove("KVFERRY_SYSFS");
     command
 }
 

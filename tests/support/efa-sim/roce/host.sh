@@ -5,6 +5,7 @@ set -euo pipefail
 root=$1
 shift
 
+mkdir -p "$root/devices"
 number=0
 interfaces=()
 for address in "$@"; do
