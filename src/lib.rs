@@ -42,6 +42,7 @@ mod plan;
 mod protocol;
 #[cfg(test)]
 mod released;
+mod thread;
 mod topology;
 mod transport;
 mod wire;

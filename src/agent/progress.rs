@@ -95,7 +95,7 @@ impl Progress {
     ) {
         let (setup, inbox, report_failure) = (self.setup.clone(), self.driver.inbox.clone(), report.clone());
         let run = move || inbox.send(report(catch_panic(|| work(&setup)).flatten()));
-        if let Err(cause) = std::thread::Builder::new().name("kvferry-connect".into()).spawn(run) {
+        if let Err(cause) = crate::thread::spawn("kvferry-connect", run) {
             self.driver.inbox.send(report_failure(Err(error!(System, "cannot start a thread to connect: {cause}"))));
         }
     }

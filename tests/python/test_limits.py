@@ -69,9 +69,9 @@ def test_a_link_that_finds_no_address_space_fails_and_its_process_lives():
         sys.stdin.read()
         os._exit(0)
     """
-    for spare in range(4000 << 10, 9001 << 10, 200 << 10):
+    for spare in range(4000 << 10, 16001 << 10, 250 << 10):
         prefill, decode = start(program, spare), joined(blank(), transport="tcp")
-        decode.receive("r", prefill.stdout.readline().strip(), {"g": [0, 1]}, 8, timeout=0.3)
+        decode.receive("r", prefill.stdout.readline().strip(), {"g": [0, 1]}, 8, timeout=0.1)
         assert decode.poll(timeout=30)
         prefill.communicate("")
         assert prefill.returncode == 0, spare

@@ -89,7 +89,7 @@ pub(super) fn open(control: &mut Control, local: &Local, settings: Settings) -> 
                 }
             }
         };
-        let thread = std::thread::Builder::new().name("kvferry-tcp".into()).spawn(serve);
+        let thread = crate::thread::spawn("kvferry-tcp", serve);
         thread.map_err(|cause| error!(System, "cannot start a stream's thread: {cause}; lower `streams`"))?;
     }
     Ok(Arc::new(channel))

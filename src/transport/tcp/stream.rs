@@ -9,7 +9,6 @@ use crate::memory::Extent;
 use crate::transport::control::broken;
 use crate::transport::{Parcel, iovec};
 use crate::{Error, Result};
-use memmap2::MmapMut;
 use rustix::event::{PollFd, PollFlags};
 use rustix::net::sockopt;
 use std::io::{self, ErrorKind, Read, Write};
@@ -25,7 +24,7 @@ const VECTORED_BYTES: u64 = 1 << 20;
 
 pub(super) struct Stream {
     socket: Arc<TcpStream>,
-    bounce: MmapMut,
+    bounce: Vec<u8>,
 }
 
 impl Stream {
@@ -40,8 +39,7 @@ impl Stream {
         sockopt::set_tcp_keepidle(&*socket, interval)?;
         sockopt::set_tcp_keepintvl(&*socket, interval)?;
         sockopt::set_socket_keepalive(&*socket, true)?;
-        // A mapping, since a failure to allocate would abort the process.
-        Ok(Self { socket, bounce: MmapMut::map_anon(BOUNCE_BYTES as usize)? })
+        Ok(Self { socket, bounce: vec![0; BOUNCE_BYTES as usize] })
     }
 
     pub fn next_lane(&mut self) -> io::Result<usize> {
