@@ -8,18 +8,26 @@ unset PYTHONDONTWRITEBYTECODE
 cd "$(dirname "$0")/.."
 
 case ${1:-short} in
-short) versions=(0.35.0) marks="not slow" ;;
-full) versions=(0.35.0 0.33.0 0.31.0) marks="" ;;
+short) versions=(0.36.0) marks="not slow" ;;
+full) versions=(0.36.0 0.35.0 0.33.0 0.31.0) marks="" ;;
 *) echo "usage: $0 [short|full] [VERSION...]" >&2 && exit 2 ;;
 esac
 (($# < 2)) || versions=("${@:2}")
+
+# vLLM has one platform a process.
+without_servers() {
+    local status=0
+    "${pytest[@]}" tests/connector --ignore tests/connector/test_serving.py || status=1
+    RIG_PLATFORM=gpus.platform.Cuda "${pytest[@]}" tests/connector/gpus || status=1
+    return $status
+}
 
 for version in "${versions[@]}"; do
     echo "vLLM $version"
     python=$(tests/connector/rig/install.sh "$version")/bin/python
     pytest=(env HF_HUB_OFFLINE=1 "$python" -m pytest -q -rs --disable-warnings -m "$marks")
     # Side by side, because a server that starts uses one core.
-    "${pytest[@]}" tests/connector --ignore tests/connector/test_serving.py >target/vllm-tests.log 2>&1 &
+    without_servers >target/vllm-tests.log 2>&1 &
     failed=0
     "${pytest[@]}" tests/connector/test_serving.py || failed=1
     wait $! || failed=1

@@ -1,18 +1,32 @@
 """These tests need vLLM. `scripts/test-vllm.sh` installs it and runs them."""
 
+import logging
 import os
 from importlib.util import find_spec
 
 import pytest
 
-os.environ.update(RIG_PLATFORM="weightless.platform.Weightless", VLLM_NO_USAGE_STATS="1", OMP_NUM_THREADS="1")
-os.environ["VLLM_HOST_IP"] = "127.0.0.1"
+os.environ.update(VLLM_NO_USAGE_STATS="1", OMP_NUM_THREADS="1", VLLM_HOST_IP="127.0.0.1")
+# vLLM has one platform a process, so the tests in gpus/ run apart from the others.
+ON_CUDA = os.environ.setdefault("RIG_PLATFORM", "weightless.platform.Weightless") == "gpus.platform.Cuda"
+collect_ignore = [] if ON_CUDA else ["gpus"]
+if ON_CUDA:
+    # With no GPU visible, vLLM uses Triton although it has no driver.
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 if not find_spec("vllm"):
-    collect_ignore_glob = ["test_*"]
+    collect_ignore_glob = ["*test_*"]
 
     def pytest_report_collectionfinish():
         return "skipped: tests/connector needs vLLM; run scripts/test-vllm.sh"
+
+
+@pytest.fixture
+def log(caplog):
+    logger = logging.getLogger("vllm.kvferry")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)
 
 
 @pytest.fixture

@@ -13,7 +13,16 @@ from vllm.distributed.kv_transfer.kv_connector.v1.simple_cpu_offload_connector i
 from vllm.v1.simple_kv_offload import worker as offload_worker
 
 from weightless import failing_tier, models
-from weightless.engine import FOR_PREFILL, drain, hand_over, kvferry_config, prompt, run_until, streaming_ticket
+from weightless.engine import (
+    FOR_PREFILL,
+    drain,
+    hand_over,
+    kvferry_config,
+    needs_hook,
+    prompt,
+    run_until,
+    streaming_ticket,
+)
 
 MODEL = models.LLAMA_12_HEADS
 
@@ -41,10 +50,10 @@ def beside_offload(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
     monkeypatch.setattr(torch, "Event", mock.Mock)
 
-    def config(ours, **offload):
+    def config(ours, load_policy=None, **offload):
         tier = {"cpu_bytes_to_use_per_rank": 64 << 20, "cpu_bytes_to_use": 64 << 20}
         tier = {"kv_connector": "SimpleCPUOffloadConnector", "kv_role": "kv_both", "kv_connector_extra_config": tier}
-        children = {"connectors": [ours, tier | offload]}
+        children = {"connectors": [ours, tier | offload], "load_policy": load_policy}
         return {"kv_connector": "MultiConnector", "kv_role": "kv_both", "kv_connector_extra_config": children}
 
     return config
@@ -73,9 +82,11 @@ def test_a_prefill_whose_tier_fails_to_load_fails_its_stream_and_offers_again(pa
     assert decode.began_at[late] == [length - 1]
 
 
+@pytest.mark.parametrize("load_policy", [None, pytest.param("range_aware", marks=needs_hook("supports_load_range"))])
 @pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
-def test_what_a_prefill_finds_in_its_offload_tier_is_sent_too(pair, beside_offload, streamed):
-    sides = ({"transfer": beside_offload(kvferry_config(role))} for role in ("kv_producer", "kv_consumer"))
+def test_what_a_prefill_finds_in_its_offload_tier_is_sent_too(pair, beside_offload, streamed, load_policy):
+    roles = ("kv_producer", "kv_consumer")
+    sides = ({"transfer": beside_offload(kvferry_config(role), load_policy)} for role in roles)
     prefill, decode = pair(MODEL, *sides, block_size=16)
     assert hand_over(prefill, decode, prompt(200, seed=1)) == 199
     for engine in (prefill, decode):

@@ -1,14 +1,16 @@
 """What cannot be mapped exactly is refused by name, and forged tickets and wrong settings harm nothing else."""
 
 import importlib.metadata
+import ipaddress
 import json
-import logging
 import socket
 from pathlib import Path
 
 import pytest
 from vllm.config import LoadConfig, ModelConfig
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1
+from vllm.model_executor.layers.attention import Attention
+from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend
 
 from kvferry import Error
 from kvferry.vllm import KvferryConnector, _identity, _version
@@ -18,14 +20,6 @@ from weightless import models
 from weightless.engine import FOR_PREFILL, drain, folder_of, hand_over, prompt, run_until
 
 MODEL = models.LLAMA_12_HEADS
-
-
-@pytest.fixture
-def log(caplog):
-    logger = logging.getLogger("vllm.kvferry")
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +47,7 @@ def log(caplog):
             {"attention_backend": "CPU_ATTN", "block_size": 64},
             {},
             "mismatch",
-            ["layers.0"],
+            ["'CPUAttentionBackend' on the prefill and 'none' on the decode"],
             id="pages-and-rows",
         ),
         pytest.param(
@@ -93,6 +87,30 @@ def test_pages_of_an_unknown_format_move_whole_between_equals(pair):
     assert sum(ending["bytes"] for report in decode.stats for ending in report["endings"]) == 128 * 2 * 12 * 256
 
 
+class Repacked(TritonAttentionBackend):
+    """It inherits its name."""
+
+
+@pytest.mark.parametrize(("settings", "tokens_moved"), [({}, 128), ({"row_backends": ["TRITON_ATTN"]}, 99)])
+def test_a_subclass_is_cut_by_token_only_if_row_backends_names_it(pair, monkeypatch, settings, tokens_moved):
+    monkeypatch.setattr(Attention, "get_attn_backend", lambda _: Repacked)
+    prefill, decode = pair(MODEL, settings=settings, block_size=64)
+    assert hand_over(prefill, decode, prompt(100)) == 99
+    moved = sum(ending["bytes"] for report in decode.stats for ending in report["endings"])
+    assert moved == tokens_moved * 2 * 12 * 256
+
+
+def test_a_subclasss_pages_do_not_match_its_parents(start, monkeypatch, log):
+    settings = {"page_backends": ["TRITON_ATTN"]}
+    prefill = start(MODEL, "kv_producer", settings)
+    monkeypatch.setattr(Attention, "get_attn_backend", lambda _: Repacked)
+    decode = start(MODEL, "kv_consumer", settings)
+    decode.add(tokens := prompt(40), prefill.ticket(tokens))
+    drain(prefill, decode)
+    assert decode.endings("receive") == ["mismatch"]
+    assert "'TritonAttentionBackend' on the prefill and 'Repacked' on the decode" in log.text
+
+
 FORGED = [
     ("kvferry_source", None),
     ("kvferry_source", "127.0.0.1:1"),
@@ -103,6 +121,7 @@ FORGED = [
     ("kvferry_offer", "x" * 5000),
     ("kvferry_offer", "sixteen letters \0 and more"),
     ("kvferry_offer", {}),
+    *(("kvferry_pages", value) for value in ("", "x" * 5000, "none\nERROR forged line", 1)),
     *(("kvferry_held_back", value) for value in (0, -1, 1.5, "1", True, None, 1e300, float("nan"))),
     *(("kvferry_window_block", value) for value in (-16, float("inf"), [])),
 ]
@@ -186,6 +205,7 @@ def test_allowed_sources_are_networks_or_names(allowed, host, verdict):
     [
         ({"secret": "never-shown-in-a-message"}, "secret_file"),
         ({"transprot": "tcp"}, "'transprot' is no setting"),
+        ({"row_backends": ["CUSTOM"], "page_backends": ["CUSTOM"]}, "'CUSTOM' is in both"),
         ({"lease": 0}, "more than 0 seconds"),
         ({"lease": "1m"}, "lease"),
         ({"allowed_sources": "10.0.0.0/8"}, "allowed_sources"),
@@ -201,6 +221,14 @@ def test_a_wrong_setting_is_named(given, words):
 def test_a_fixed_port_is_the_first_of_one_for_each_rank_and_replica():
     settings = Settings({"listen": "127.0.0.1:5600", "advertise": "[::1]:7600"}).for_agent(11)
     assert (settings["listen"], settings["advertise"]) == ("127.0.0.1:5611", "[::1]:7611")
+
+
+def test_a_ticket_names_an_address_that_can_be_called_where_vllm_finds_none(start, monkeypatch):
+    """With no route, vLLM's get_ip returns 0.0.0.0. Nothing calls this engine."""
+    monkeypatch.setenv("KVFERRY_SECRET", "a secret of the test, long enough")
+    monkeypatch.setenv("VLLM_HOST_IP", "0.0.0.0")
+    source = start(MODEL, "kv_producer").ticket(prompt(20))["kvferry_source"]
+    assert not ipaddress.ip_address(source.split("@")[1].rpartition(":")[0].strip("[]")).is_unspecified
 
 
 def test_a_models_name_follows_its_weights_and_not_its_folder():

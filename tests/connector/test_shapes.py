@@ -4,16 +4,9 @@ import pytest
 from vllm import ModelRegistry
 
 from weightless import models
-from weightless.engine import draft, drain, hand_over, needs_hook, prompt
+from weightless.engine import draft, drain, hand_over, needs_hook, prompt, serves
 
 LAYOUTS = ["LBNHC", "LBHNC", "LHBNC", "BLNHC", "BLHNC", "BHLNC"]
-
-
-def serves(prefill, decode, lengths=(2, 193, 700), held_back=1):
-    """Cold, with a prefix hit on both sides, and streamed."""
-    for length in lengths:
-        assert hand_over(prefill, decode, prompt(length, seed="shared")) == max(0, length - held_back)
-    assert hand_over(prefill, decode, prompt(lengths[-1]), streamed=True) == lengths[-1] - held_back
 
 
 @pytest.mark.parametrize(("ours", "theirs"), list(zip(LAYOUTS, LAYOUTS[1:] + LAYOUTS[:1], strict=True)))

@@ -3,7 +3,7 @@
 # Usage: install.sh [VERSION]. It needs micromamba, for a PyTorch without CUDA, and about 4 GB.
 set -euo pipefail
 cd "$(dirname "$0")/../../.."
-version=${1:-0.35.0}
+version=${1:-0.36.0}
 prefix=$PWD/target/vllm-$version
 install() { "$prefix/bin/uv" pip install --quiet --system-certs --python "$prefix/bin/python" "$@"; }
 
@@ -30,5 +30,7 @@ if [ ! -e "$prefix/installed" ]; then
         "${download[@]}" --include '*.json' --include '*.safetensors' >&2
     touch "$prefix/installed"
 fi
+# Its interpreter runs vLLM's kernels in the tests of cache formats.
+install triton==3.8.0
 install --no-deps --reinstall --editable .
 echo "$prefix"

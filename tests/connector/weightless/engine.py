@@ -27,7 +27,8 @@ from .rank import Rank
 
 # These need CUDA's compilers even to be imported.
 sys.modules["vllm.model_executor.kernels.linear.cute_dsl.gemm_rs_ar"] = mock.MagicMock()
-sys.modules["vllm.models.minimax_m3.nvidia.ops"] = mock.MagicMock(dense_gemm1_mxfp8=mock.MagicMock(MIN_TOKENS=0))
+if "gpus.absent" not in sys.modules:
+    sys.modules["vllm.models.minimax_m3.nvidia.ops"] = mock.MagicMock(dense_gemm1_mxfp8=mock.MagicMock(MIN_TOKENS=0))
 # The V2 runner is chosen only beside Triton.
 vllm_config.HAS_TRITON = True
 # These suit a process that has one engine.
@@ -233,3 +234,10 @@ def hand_over(prefill, decode, tokens, *, streamed=False, **options):
     drain(prefill, decode)
     assert str(decode.finished[request].finish_reason) == "length", decode.endings("receive")
     return decode.began_at[request][0]
+
+
+def serves(prefill, decode, lengths=(2, 193, 700), held_back=1):
+    """Cold, with a prefix hit on both sides, and streamed."""
+    for length in lengths:
+        assert hand_over(prefill, decode, prompt(length, seed="shared")) == max(0, length - held_back)
+    assert hand_over(prefill, decode, prompt(lengths[-1]), streamed=True) == lengths[-1] - held_back

@@ -41,6 +41,50 @@ WINDOWS = _model(
     intermediate_size=1024,
     layer_types=["sliding_attention", "full_attention"] * 2,
 )
+GPT_OSS = WINDOWS | {
+    "architectures": ["GptOssForCausalLM"],
+    "model_type": "gpt_oss",
+    "num_local_experts": 4,
+    "num_experts_per_tok": 2,
+}
+# Gemma 4 26B has 8 KV heads in its sliding layers, and 2 in its full ones.
+GEMMA4 = _model(
+    "Gemma4ForCausalLM",
+    "gemma4_text",
+    2,
+    1024,
+    16,
+    8,
+    num_global_key_value_heads=2,
+    attention_k_eq_v=True,
+    head_dim=256,
+    global_head_dim=512,
+    sliding_window=128,
+    layer_types=["sliding_attention", "full_attention"],
+    intermediate_size=1024,
+    hidden_size_per_layer_input=0,
+)
+# Its sliding layers have a count of KV heads of their own. Its own configuration class is remote code.
+MIMO_V2 = _model(
+    "MiMoV2FlashForCausalLM",
+    "qwen2",
+    2,
+    4096,
+    64,
+    4,
+    head_dim=192,
+    v_head_dim=128,
+    hybrid_layer_pattern=[0, 1],
+    moe_layer_freq=[0, 0],
+    sliding_window_size=128,
+    swa_head_dim=192,
+    swa_v_head_dim=128,
+    swa_num_attention_heads=64,
+    swa_num_key_value_heads=8,
+    attention_bias=False,
+    layernorm_epsilon=1e-5,
+    intermediate_size=1024,
+)
 LLAMA4 = _model(
     "Llama4ForCausalLM",
     "llama4_text",

@@ -8,10 +8,19 @@ import zlib
 import numpy as np
 import torch
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.v1.core.sched.output import SchedulerOutput
 
 # What a pool holds before anything is written. As a number it is NaN.
 POISON = 0xFF
+_NAMES_CHECKPOINTS = hasattr(SchedulerOutput, "mamba_prefill_checkpoints")
 _WEIGHTS = np.random.default_rng(0).integers(1, 2**32, 1 << 16, np.uint32) | 1
+
+# All of a page's values come first, with this many bytes a token, and then all of its scales.
+_TWO_PLANES = {
+    "DeepseekV32IndexerBackend": 128,
+    "MiniMaxM3IndexerNvfp4Backend": 64,
+    "MiniMaxM3SparseMSANvfp4Backend": 64,
+}
 
 
 def prefix_keys(tokens):
@@ -27,26 +36,33 @@ def _bytes(tensor):
     return tensor.view(torch.uint8).numpy()
 
 
+def _kv_heads(name, model):
+    if model.model_type == "gemma4_text":
+        return model.per_layer_config[int(name.split(".layers.")[1].split(".")[0])].num_key_value_heads
+    if hasattr(model, "swa_num_key_value_heads") and model.hybrid_layer_pattern[int(name.split(".")[2])]:
+        return model.swa_num_key_value_heads
+    return model.num_key_value_heads
+
+
 class Attention:
     def __init__(self, name, module, spec, cache, model, config, tp_rank):
         self.name, self.cache, self.block_size = name, _bytes(cache), spec.block_size
         parallel, (_, heads, self.rows, cell) = config.parallel_config, self.cache.shape
         # A latent or an index is the same on every rank.
-        total = 1 if spec.head_size_v == 0 else model.num_key_value_heads
-        first = tp_rank * total // parallel.tensor_parallel_size
-        self.noise = _noise(name, total, cell)[first : first + heads]
+        total, slots = 1 if spec.head_size_v == 0 else _kv_heads(name, model), heads // spec.num_kv_heads
+        first = tp_rank * total // parallel.tensor_parallel_size * slots
+        self.noise = _noise(name, total * slots, cell)[first : first + heads]
         self.world = parallel.decode_context_parallel_size if spec.dcp_sharded else 1
         self.rank, self.step = tp_rank % self.world, parallel.cp_kv_cache_interleave_size
         self.window = getattr(module, "sliding_window", None)
         self.chunk = model.attention_chunk_size if type(module).__name__ == "ChunkedLocalAttention" else None
         self.planes = [(slice(None), self.cache)]
-        if module.get_attn_backend().get_name() == "DEEPSEEK_V32_INDEXER":
-            # All of a page's keys come first, and then all of its scales.
-            pages = self.cache[:, 0].reshape(len(self.cache), -1)
-            keys, scales = (
-                part.reshape(len(pages), 1, self.rows, -1) for part in np.split(pages, [self.rows * 128], 1)
+        if width := _TWO_PLANES.get(module.get_attn_backend().__name__):
+            pages = self.cache.reshape(len(self.cache), heads, -1)
+            values, scales = (
+                part.reshape(len(pages), heads, self.rows, -1) for part in np.split(pages, [self.rows * width], 2)
             )
-            self.planes = [(slice(128), keys), (slice(128, None), scales)]
+            self.planes = [(slice(width), values), (slice(width, None), scales)]
 
     def _places(self, table, start, end):
         tokens = np.arange(start, end)
@@ -124,11 +140,14 @@ class State:
 
     def write(self, table, keys, start, end):
         last, checkpoint = (end - 1) // self.block_size, (end - 1) // self.unit * self.unit
+        # Some kernels also leave a checkpoint, in the block before.
+        if not _NAMES_CHECKPOINTS and last > start // self.block_size and table[last - 1]:
+            self.store(table[last - 1], keys, checkpoint)
+        self.store(table[last], keys, end)
+
+    def store(self, block, keys, tokens):
         for state, noise in self.states:
-            # Some kernels also leave a checkpoint, in the block before.
-            if last > start // self.block_size and table[last - 1]:
-                state[table[last - 1]] = noise ^ keys[checkpoint - 1].astype(np.int16)
-            state[table[last]] = noise ^ keys[end - 1].astype(np.int16)
+            state[block] = noise ^ keys[tokens - 1].astype(np.int16)
 
     def zero(self, block):
         pass

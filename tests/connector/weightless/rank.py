@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import itertools
 import os
 import pickle
@@ -76,10 +77,17 @@ class Rank(WorkerBase):
             initialize_model(self.vllm_config)
             target, drafting = set(self._modules), self.speculative_config
             if drafting and self._groups["_PP"].is_last_rank:
-                initialize_model(self.vllm_config, model_config=drafting.draft_model_config)
+                self._load_draft(drafting)
         for name in self._modules.keys() - target:
             self._modules[name].is_draft_layer = True
         current_platform.update_block_size_for_backend(self.vllm_config)
+
+    def _load_draft(self, drafting):
+        config, prefix = self.vllm_config, ""
+        if drafting.method == "draft_model":
+            config, prefix = copy.copy(config), "draft_model"
+            config.model_config = drafting.draft_model_config
+        initialize_model(config, prefix=prefix, model_config=drafting.draft_model_config)
 
     def get_kv_cache_layer_configs(self):
         return attn_utils.get_kv_cache_layer_configs(self.vllm_config)
@@ -116,7 +124,10 @@ class Rank(WorkerBase):
         self.poison()
         self._layers = [(at, self._oracle(name, spec)) for at, own in enumerate(specs) for name, spec in own.items()]
         kv_transfer_state._KV_CONNECTOR_AGENT = self.connector
-        self._runner = ActiveKVConnector(self.vllm_config, self.caches)
+        # From vLLM 0.36, it also takes what checksums need.
+        newer = "kv_cache_config" in inspect.signature(ActiveKVConnector).parameters
+        arguments = (cache_config, self.caches, None) if newer else (self.caches,)
+        self._runner = ActiveKVConnector(self.vllm_config, *arguments)
 
     def _oracle(self, name, spec):
         module = self._modules[name]
@@ -138,6 +149,7 @@ class Rank(WorkerBase):
         self._runner.pre_forward(scheduled)
         spans = self._spans(scheduled)
         self.forward(spans, drafts=False)
+        self._export_checkpoints(scheduled)
         self._runner.finish_forward()
         sampled = [[SAMPLED_TOKEN] if end >= sequence.prompt_tokens else [] for sequence, _, end in spans]
         order = {request: at for at, request in enumerate(scheduled.num_scheduled_tokens)}
@@ -192,6 +204,14 @@ class Rank(WorkerBase):
             if sequence.fresh and self.needs_zeroing:
                 layer.check_unused_rows(sequence.tables[group])
             layer.write(sequence.tables[group], sequence.keys, start, end)
+
+    def _export_checkpoints(self, scheduled):
+        """From vLLM 0.36, the scheduler names the block and the token of a state's checkpoint."""
+        exports = getattr(scheduled, "mamba_prefill_checkpoints", None) or {}
+        for group, layer in self._layers:
+            for request, (offset, block) in exports.get(group, {}).items():
+                sequence = self._sequences[request]
+                layer.store(block, sequence.keys, sequence.computed + offset)
 
     def sleep(self, level):
         self.connector.unregister_kv_caches()

@@ -1,74 +1,75 @@
 """What is inside a page of attention cache.
 
-A view's shape does not say whether its rows are real, so only back ends that are listed here are cut by token. Any
-other page moves whole, to an equal format.
+A view's shape does not say whether its rows are real, so only the formats in `_formats` are cut by token. Any other
+page moves whole, to an equal format. Engines of other releases compare the `format` texts, so those must not change.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
 from vllm.platforms import current_platform
-from vllm.v1.kv_cache_interface import MLAAttentionSpec
+from vllm.utils import deep_gemm
 
+from . import _formats, _heads
 from ._layer import Layer, Part
-
-# These keep each token of each head in one cell: K and then V, or a latent, or a key.
-_ROW_BACKENDS = {
-    *("FLASH_ATTN", "FLASH_ATTN_DIFFKV", "FLASHINFER", "FLEX_ATTENTION"),
-    *("TRITON_ATTN", "TRITON_ATTN_DIFFKV", "TRITON_FLASH_ATTN", "TRITON_FLASHINFER"),
-    *("CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TOKENSPEED_MLA", "TRITON_MLA"),
-    "KIMI_K3_KV_BALANCED_MLA",
-    *("FLASH_ATTN_MLA_SPARSE", "FLASHINFER_MLA_SPARSE", "FLASHMLA_SPARSE"),
-    *("CUTLASS_MSA", "MINIMAX_M3_SPARSE", "MINIMAX_M3_SPARSE_INDEXER", "TRITON_MSA"),
-}
-# Cache dtypes whose cells also hold their own scales.
-_SCALED_CELLS = {"fp8_ds_mla", "nvfp4_ds_mla", "fp8_per_token_head", "int8_per_token_head"}
-# Where these pack a page, each head still has consecutive slots to itself.
-_HEAD_SLOT_BACKENDS = {"CPU_ATTN", "CUTLASS_MSA", "MINIMAX_M3_SPARSE", "TRITON_MSA"}
+from ._settings import Settings
 
 
-def part(layer: Layer, cache_dtype: str, more_row_backends: Collection[str], *, whole: bool) -> Part:
-    spec, backend = layer.spec, layer.module.get_attn_backend().get_name()
-    shards, notes = _shards(layer)
+def part(layer: Layer, cache_dtype: str, settings: Settings, *, whole: bool) -> Part:
+    spec, backend = layer.spec, _backend(layer.module)
+    shards = _heads.shards(layer)
+    # With no count of the layer's heads, only a rank in the same place is sure to hold the same ones.
+    notes = [] if shards else [f"one of {layer.tp_size} shards"]
     options = _numbers(layer, cache_dtype, notes)
-    plain = spec.state_content_bytes is None and spec.kv_quant_mode.name in ("NONE", "FP8_PER_TENSOR")
-    rows = (backend in _ROW_BACKENDS or backend in more_row_backends) and spec.num_head_slots is None and not whole
-    if rows and (plain or cache_dtype in _SCALED_CELLS):
-        notes += [] if plain else [f"{cache_dtype} cells"]
+    cells = _formats.encoding(spec, cache_dtype)
+    as_given = backend.get_name() in settings.page_backends
+    vouched_for = backend.get_name() in settings.row_backends
+    if cells and not (whole or as_given) and (vouched_for or _formats.has_rows(backend, spec, cells)):
+        notes += [] if spec.state_content_bytes is None else [f"{cells} cells"]
         view, axes, heads = layer.cache, "block token head token dim", spec.num_kv_heads
+        variant = None
     else:
-        view, axes, heads = _pages(layer, backend, cache_dtype, notes)
-    return Part(view, axes, {**options, **layer.share(heads, shards), "format": ", ".join(notes) or None})
+        view, axes, heads = _pages(layer, backend, cache_dtype if as_given else _usual_name(layer, cache_dtype), notes)
+        variant = _variant(layer, backend)
+    options |= layer.share(heads, shards or layer.tp_size)
+    return Part(view, axes, {**options, "format": ", ".join(notes) or None}, variant=variant)
 
 
-def _pages(layer: Layer, backend: str, cache_dtype: str, notes: list[str]) -> tuple[torch.Tensor, str, int]:
+def _backend(module: Any) -> Any:
+    """For chunked-local attention, vLLM derives a class at run time that changes only the metadata."""
+    backend = module.get_attn_backend()
+    return backend.__base__ if backend.__name__.startswith("ChunkedLocalAttention_") else backend
+
+
+def _usual_name(layer: Layer, cache_dtype: str) -> str:
+    """`--kv-cache-dtype` has two names for some dtypes."""
+    return {"fp8_e4m3": "fp8", str(layer.model.dtype).removeprefix("torch."): "auto"}.get(cache_dtype, cache_dtype)
+
+
+def _pages(layer: Layer, backend: Any, cache_dtype: str, notes: list[str]) -> tuple[torch.Tensor, str, int]:
     """Returns the view, its axes, and how many parts of it can move apart."""
     cache, heads = layer.cache, layer.spec.num_kv_heads
     _, _, slots, rows, _ = cache.shape
-    notes.append(f"{backend} pages of {rows} rows in {cache_dtype} on {current_platform.device_name}")
+    notes.append(f"{backend.get_name()} pages of {rows} rows in {cache_dtype} on {current_platform.device_name}")
     if slots > 1 and rows > 1 and cache.stride(2) < cache.stride(3):
         notes.append("rows outermost")
-    elif backend in _HEAD_SLOT_BACKENDS and slots % heads == 0:
+    elif _formats.path_of(backend) in _formats.HEAD_SLOTS and slots % heads == 0:
         return cache.unflatten(2, (heads, -1)), "block dim head dim dim dim", heads
     notes.append(f"{heads} heads together")
     return cache.unsqueeze(1), "block head dim dim dim dim", 1
 
 
-def _shards(layer: Layer) -> tuple[int, list[str]]:
-    """Into how many different parts tensor parallelism cuts the layer. Where that is unclear, sizes must agree."""
-    spec, size = layer.spec, layer.tp_size
-    if spec.max_tp_shards:
-        return min(spec.max_tp_shards, size), []
-    if isinstance(spec, MLAAttentionSpec) and spec.num_kv_heads == 1:
-        return 1, []
-    # A spec has only this rank's head count, and a model's layers may differ in theirs.
-    model = layer.model.model_arch_config
-    totals = {own.get("total_num_kv_heads", model.total_num_kv_heads) for own in model.per_layer_overrides or [{}]}
-    counts = {min(total, size) for total in totals if max(1, total // size) == spec.num_kv_heads}
-    return (counts.pop(), []) if len(counts) == 1 else (size, [f"one of {size} shards"])
+def _variant(layer: Layer, backend: Any) -> str:
+    """What tells apart pages of one name and size: the exact class, and the scales that vLLM picks by the GPU."""
+    ancestors = {cls.__name__ for cls in backend.__mro__}
+    if "DeepseekV32IndexerBackend" in ancestors and getattr(deep_gemm, "mqa_logits_use_mx_scales", lambda: False)():
+        return f"{backend.__name__} with MX scales"
+    is_nvfp4 = layer.spec.kv_quant_mode.name == "NVFP4"
+    if "FlashInferBackend" in ancestors and is_nvfp4 and current_platform.is_device_capability_family(100):
+        return f"{backend.__name__} with swizzled V scales"
+    return str(backend.__name__)
 
 
 def _numbers(layer: Layer, cache_dtype: str, notes: list[str]) -> dict[str, Any]:

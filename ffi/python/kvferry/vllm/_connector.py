@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
@@ -37,6 +38,14 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
                 "this vLLM does not tell connectors when it sleeps; use 0.33 or later, or drop --enable-sleep-mode",
                 "config",
             )
+        # A MultiConnector gives its children a configuration of their own, but vLLM acts on the engine's.
+        for config in filter(None, (vllm_config, get_current_vllm_config_or_none())):
+            if getattr(config.kv_transfer_config, "enable_kv_checksum", False):
+                raise Error(
+                    "kvferry does not support enable_kv_checksum: a streamed request reaches the decode before its "
+                    "checksums, and vLLM fails every load that it cannot verify; leave the option out",
+                    "config",
+                )
         self._worker: Worker | None = None
         # What the next step will carry.
         self._pending = Step()
@@ -72,6 +81,8 @@ class KvferryConnector(KVConnectorBase_V1, SupportsHMA):
                 "config",
             )
         self._pending.cards, self._prefill.source = [worker.card for worker in ranks], ranks[0].identity
+        variants = sorted({variant for worker in ranks for variant in worker.variants})
+        self._prefill.pages = self._decode.pages = ", ".join(variants) or "none"
 
     def on_new_request(self, request: Any) -> None:
         self._decode.arrive(request)

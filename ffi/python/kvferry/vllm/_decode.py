@@ -24,6 +24,8 @@ class _Claim:
     # The local prefix hit, as last heard.
     hit: int = 0
     loading: bool = False
+    # Why it was refused.
+    cause: str = "ticket"
 
 
 class Decode:
@@ -36,6 +38,7 @@ class Decode:
         self._followers: dict[str, Ticket] = {}
         # A first choice may have loaded before its siblings come.
         self._recent: deque[tuple[str, Ticket]] = deque(maxlen=1024)
+        self.pages = ""
 
     def arrive(self, request: Any) -> None:
         if not asks(request, "do_remote_prefill"):
@@ -48,6 +51,8 @@ class Decode:
             logger.warning("the kv_transfer_params of request %r are refused: %s", request.request_id, error)
             self._claims[request.request_id] = _Claim(None, request.num_prompt_tokens - 1)
             return
+        if ticket.pages not in (None, self.pages):
+            return self._refuse_pages(request, ticket)
         if ticket in self._claimed or self._is_younger(request, ticket):
             self._followers[request.request_id] = ticket
             return
@@ -56,6 +61,17 @@ class Decode:
         self._claimed.add(ticket)
         self._recent.append((request.request_id, ticket))
         self._step.before.append(Hold(ticket))
+
+    def _refuse_pages(self, request: Any, ticket: Ticket) -> None:
+        logger.warning(
+            "request %r cannot load: the pages that move whole are %r on the prefill and %r on the decode; "
+            "use one attention back end and one generation of GPU on both sides",
+            request.request_id,
+            ticket.pages,
+            self.pages,
+        )
+        self._claims[request.request_id] = _Claim(None, request.num_prompt_tokens - 1, cause="mismatch")
+        self._step.before.append(Release(ticket))
 
     def _is_younger(self, request: Any, ticket: Ticket) -> bool:
         """Its first choice has had the ticket, here or on another data-parallel replica."""
@@ -87,7 +103,7 @@ class Decode:
             return self._end(name)
         claim.loading = True
         if claim.ticket is None:
-            return self._step.before.append(FailLoad(name))
+            return self._step.before.append(FailLoad(name, claim.cause))
         tokens = self._groups.want(name, blocks, claim.hit + external_tokens, claim.ticket.window_block)
         tables = self._groups.tables(blocks.get_block_ids())
         self._step.before.append(Load(name, claim.ticket, tables, tokens, prompt_tag(request)))

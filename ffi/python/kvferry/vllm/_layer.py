@@ -17,6 +17,8 @@ class Layer:
     module: Any
     spec: Any
     model: Any
+    # Its place among that model's layers, if its name says.
+    index: int | None
     # vLLM's view, with the axes: block, kernel block, head slot, row, cell.
     cache: torch.Tensor
     tp_rank: int
@@ -33,9 +35,14 @@ class Layer:
 
 @dataclass(frozen=True)
 class Part:
-    """The arguments of one `Layout.tensor`. `suffix` follows the layer's name."""
+    """The arguments of one `Layout.tensor`. `suffix` follows the layer's name.
+
+    `variant` is what else two sides' whole pages must share. It goes in the ticket and not in the `format`, so that
+    engines of the first release, which have none, still pair.
+    """
 
     view: torch.Tensor
     axes: str
     options: dict[str, Any] = field(default_factory=dict)
     suffix: str = ""
+    variant: str | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,8 @@ class RankLayout:
         self.groups: dict[str, int] = {}
         # The tensors whose rows never change once they are computed.
         self.streamable: list[str] = []
+        # Those of the target model's whole pages.
+        self.variants: set[str] = set()
         for index in cache_config.transfer_group_ids:
             group = cache_config.kv_cache_groups[index]
             if not group.layer_names:
@@ -61,20 +64,25 @@ class RankLayout:
         return name
 
     def _layer(self, name: str, spec: Any, cache: torch.Tensor) -> Layer:
-        module = self._config.compilation_config.static_forward_context[name]
+        modules = self._config.compilation_config.static_forward_context
+        module, index = modules[name], _number_in(name)
         model, parallel = self._config.model_config, self._config.parallel_config
         if module.is_draft_layer:
             drafting = self._config.speculative_config
             model, parallel = drafting.draft_model_config, drafting.draft_parallel_config
+            # Some drafts number their layers on from the target's. A draft is never split between pipeline stages.
+            numbers = [_number_in(other) for other, own in modules.items() if getattr(own, "is_draft_layer", False)]
+            if index is not None:
+                index -= min(number for number in numbers if number is not None)
         size = parallel.tensor_parallel_size
-        return Layer(name, module, spec, model, cache, self._rank % size, size)
+        return Layer(name, module, spec, model, index, cache, self._rank % size, size)
 
     def _declare(self, layer: Layer, group: str, kind: Kind) -> None:
         if isinstance(layer.spec, MambaSpec):
             parts = _state.parts(layer)
         elif isinstance(layer.spec, AttentionSpec):
             dtype = getattr(layer.module, "kv_cache_dtype", self._config.cache_config.cache_dtype)
-            parts = [_attention.part(layer, dtype, self._settings.row_backends, whole=kind is Kind.STATE)]
+            parts = [_attention.part(layer, dtype, self._settings, whole=kind is Kind.STATE)]
         else:
             raise layer.refusal(f"a {type(layer.spec).__name__}")
         # Drafts only guess, so a decode can do without those that its prefill lacks. Two drafts may share layer names.
@@ -85,6 +93,14 @@ class RankLayout:
             self.layout.tensor(name, part.view, part.axes, group=group, optional=draft, **part.options)
             if kind is Kind.FULL:
                 self.streamable.append(name)
+            if part.variant and not draft:
+                self.variants.add(part.variant)
+
+
+def _number_in(name: str) -> int | None:
+    """The 7 of "model.layers.7.self_attn"."""
+    numbers = re.findall(r"\.(\d+)(?=\.|$)", name)
+    return int(numbers[0]) if len(numbers) == 1 else None
 
 
 def _contents(group: Any) -> tuple[type, dict[str, Any]]:

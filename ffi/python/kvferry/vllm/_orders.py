@@ -70,6 +70,7 @@ class FailLoad:
     """Only workers can fail a load, so a refused ticket goes by way of them."""
 
     request: str
+    cause: str
 
 
 @dataclass
@@ -101,3 +102,4 @@ class Introduction(KVConnectorHandshakeMetadata):
     rank: int
     card: bytes
     identity: str
+    variants: set[str]

@@ -50,6 +50,7 @@ class Prefill:
         # Younger siblings return their eldest's ticket, because only one ticket reaches the router.
         self._shared: dict[str, _Handoff] = {}
         self.source = ""
+        self.pages = ""
 
     def arrive(self, request: Any) -> None:
         if not asks(request, "do_remote_decode"):
@@ -158,7 +159,7 @@ class Prefill:
     def _reply(self, handoff: _Handoff) -> dict[str, Any]:
         if not handoff.published:
             return nothing_to_load()
-        return Ticket(self.source, handoff.offer, self._held_back, self._groups.window_block).to_params()
+        return Ticket(self.source, handoff.offer, self._held_back, self._groups.window_block, self.pages).to_params()
 
     def forget(self, requests: set[str]) -> None:
         for request in requests:

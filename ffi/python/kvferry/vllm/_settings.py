@@ -15,7 +15,7 @@ from vllm.utils.network_utils import get_ip, join_host_port
 
 from .. import Agent, Error, _check
 
-_OWN = {"allowed_sources", "lease", "model", "queue_timeout", "row_backends"}
+_OWN = {"allowed_sources", "lease", "model", "page_backends", "queue_timeout", "row_backends"}
 _AGENTS = set(inspect.signature(Agent).parameters) - {"layout", "secret"}
 
 
@@ -36,6 +36,9 @@ class Settings:
             self.queue_timeout = _seconds("queue_timeout", given.get("queue_timeout", 300))
             self.model = _check.text("model", given["model"]) if "model" in given else None
             self.row_backends = _texts("row_backends", given.get("row_backends", []))
+            self.page_backends = _texts("page_backends", given.get("page_backends", []))
+            if both := sorted({*self.row_backends} & {*self.page_backends}):
+                raise Error(f"{both[0]!r} is in both row_backends and page_backends; take it out of one")
             self._beyond_loopback = bool(given.get("secret_file") or given.get("insecure") or self._secret())
             anywhere = ["*"] if self._beyond_loopback else ["127.0.0.0/8", "::1", "localhost"]
             self.allowed_sources = _texts("allowed_sources", given.get("allowed_sources", anywhere))

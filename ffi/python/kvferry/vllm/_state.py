@@ -9,34 +9,36 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.mamba.mamba_utils import get_conv_state_layout
 
+from . import _formats
 from ._layer import Layer, Part
 
-# The ranks of each layer class's tensors. A spec's `mamba_type` names only a kernel, which other layers borrow.
-_KNOWN = {
-    "MambaMixer": [2, 2],
-    "MambaMixer2": [2, 3],
-    "GatedDeltaNetAttention": [2, 3],
-    "ShortConv": [2],
-    "LinearAttention": [3],
+# How many axes each of a kind's tensors has.
+_RANKS = {
+    "Mamba": [2, 2],
+    "Mamba2": [2, 3],
+    "gated delta net": [2, 3],
+    "short convolution": [2],
+    "linear attention": [3],
 }
 # What vLLM's layers call the width of their convolution.
 _WIDTHS = ("conv_kernel_size", "conv_size", "L_cache")
 
 
 def parts(layer: Layer) -> list[Part]:
-    classes, shapes = [cls.__name__ for cls in type(layer.module).__mro__], layer.spec.shapes
-    kind = next((name for name in classes if name in _KNOWN), None)
+    own, shapes = type(layer.module), layer.spec.shapes
+    # More tensors are replay rings, whose positions may be kept outside the cache. A subclass inherits those too.
+    for ancestor in own.__mro__:
+        if (like := _formats.STATES.get(_formats.path_of(ancestor))) and list(map(len, shapes)) != _RANKS[like]:
+            raise layer.refusal(f"a {like} state of the shapes {shapes}")
+    kind = _formats.STATES.get(_formats.path_of(own))
     if kind is None:
-        inside = f"a {classes[0]} state of {shapes} in {layer.spec.dtypes}, conv order {get_conv_state_layout()}"
+        inside = f"a {own.__name__} state of {shapes} in {layer.spec.dtypes}, conv order {get_conv_state_layout()}"
         return [Part(layer.cache[:, 0, 0], "block head dim", {**_share(layer, 1), "format": inside})]
-    # More tensors are replay rings, whose positions are kept outside the cache.
-    if [len(shape) for shape in shapes] != _KNOWN[kind]:
-        raise layer.refusal(f"a {kind} state of the shapes {shapes}")
     states, found = list(_states(layer)), []
-    if kind != "ShortConv":
+    if kind != "short convolution":
         heads = states[-1].flatten(2)
         found.append(Part(heads, "block head dim", _share(layer, heads.shape[1]), " state"))
-    if kind != "LinearAttention":
+    if kind != "linear attention":
         found += _conv(layer, kind, states[0] if get_conv_state_layout() == "DS" else states[0].transpose(1, 2))
     return found
 
@@ -56,15 +58,15 @@ def _conv(layer: Layer, kind: str, conv: torch.Tensor) -> list[Part]:
     if width:
         conv = conv[:, :, : width - 1]
     channels, state = conv.shape[1], layer.spec.shapes[-1]
-    if kind in ("MambaMixer", "ShortConv"):
+    if kind in ("Mamba", "short convolution"):
         return [Part(conv, "block head dim", _share(layer, channels), " conv")]
     values = state[0] * state[1]
     keys, odd = divmod(channels - values, 2)
     if keys <= 0 or odd or keys % state[2]:
         raise layer.refusal(f"{channels} conv channels, which do not fit its state of the shape {state}")
-    widths = {"x": values, "B": keys, "C": keys} if kind == "MambaMixer2" else {"q": keys, "k": keys, "v": values}
+    widths = {"x": values, "B": keys, "C": keys} if kind == "Mamba2" else {"q": keys, "k": keys, "v": values}
     # With one group, every rank has the same B and C. Only the layer's norm remembers that.
-    replicated = kind == "MambaMixer2" and layer.module.norm.n_groups == 1
+    replicated = kind == "Mamba2" and layer.module.norm.n_groups == 1
     return [
         Part(view, "block head dim", _share(layer, view.shape[1], replicated and name != "x"), f" conv {name}")
         for name, view in zip(widths, conv.split(list(widths.values()), dim=1), strict=True)

@@ -13,6 +13,8 @@ from ._settings import Settings
 _SOURCE = re.compile(r"[0-9a-f]{32}@(?:\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<host>[\w.-]{1,253})):(?P<port>\d{1,5})", re.ASCII)
 _OFFER = re.compile(r"[\w-]{16,128}", re.ASCII)
 
+_PAGES = re.compile(r"[\w ,]{1,2048}")
+
 
 @dataclass(frozen=True)
 class Ticket:
@@ -24,9 +26,11 @@ class Ticket:
     held_back: int
     # The prefill holds its windows from a multiple of this many tokens, or with 0 from the start.
     window_block: int
+    # The variants of the prefill's whole pages. A prefill of the first release does not say.
+    pages: str | None = None
 
     def to_params(self) -> dict[str, Any]:
-        fields = {f"kvferry_{name}": value for name, value in asdict(self).items()}
+        fields = {f"kvferry_{name}": value for name, value in asdict(self).items() if value is not None}
         return {"do_remote_prefill": True, "do_remote_decode": False, **fields}
 
     @staticmethod
@@ -41,7 +45,10 @@ class Ticket:
                 "add it, and give both sides a secret"
             )
         held_back, window_block = _count(params, "kvferry_held_back", 1), _count(params, "kvferry_window_block", 0)
-        return Ticket(parts[0], offer_name(params), held_back, window_block)
+        pages = params.get("kvferry_pages")
+        if pages is not None and not (isinstance(pages, str) and _PAGES.fullmatch(pages)):
+            raise _check.wrong("kvferry_pages", pages, "as a kvferry prefill returned it")
+        return Ticket(parts[0], offer_name(params), held_back, window_block, pages)
 
 
 def nothing_to_load() -> dict[str, Any]:

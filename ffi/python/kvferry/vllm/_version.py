@@ -4,7 +4,7 @@ from importlib import metadata
 
 from ._log import logger
 
-OLDEST, NEWEST_TESTED = (0, 31), (0, 35)
+OLDEST, NEWEST_TESTED = (0, 31), (0, 36)
 
 
 def require_vllm() -> None:

@@ -59,7 +59,7 @@ class Worker:
             self._open()
 
     def introduce(self) -> orders.Introduction:
-        return orders.Introduction(self._rank, self.agent.card(), self.agent.identity)
+        return orders.Introduction(self._rank, self.agent.card(), self.agent.identity, self._own.variants)
 
     def begin_step(self, step: orders.Step) -> None:
         """vLLM has queued its zeroing and copying of blocks, and a load comes after whatever is queued."""
@@ -116,8 +116,8 @@ class Worker:
                     name, ticket.source, own(tables), own(tokens), timeout, remote=ticket.offer, tag=tag, zero_rest=True
                 )
                 self._loads[name] = request
-            case orders.FailLoad(request):
-                self._fail_load(request, "ticket")
+            case orders.FailLoad(request, cause):
+                self._fail_load(request, cause)
             case orders.CancelLoad(request):
                 for name in [name for name, owner in self._loads.items() if owner == request]:
                     agent.cancel(name)
