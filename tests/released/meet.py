@@ -13,6 +13,8 @@ CACHE = np.arange(1, 1 + 2 * 96 * 6 * 512, dtype=np.int32).reshape(2, 96, 6, 512
 MODES_AND_PATHS = list(itertools.product(["read", "write"], ["direct", "packed"]))
 # Under tests/fabrics.sh, the simulated adapters are used too.
 TRANSPORTS = ["loopback", "tcp", *(["efa", "roce"] if "KVFERRY_TEST_FABRICS" in os.environ else [])]
+# The kernel has no routes to those, and the first release left UCX to look for some.
+os.environ["UCX_IB_ROCE_REACHABILITY_MODE"] = "all"
 
 
 def ways(transport):
