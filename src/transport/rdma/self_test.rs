@@ -107,7 +107,8 @@ impl Rail {
         }
         let (peer, local) = (self.own_peer()?, self.scratch.clone());
         let key = local.key.clone();
-        let span = Span { local: key.range.start, remote: key.range.start + BYTES, len: BYTES };
+        let len = BYTES.min(self.largest / 2);
+        let span = Span { local: key.range.start, remote: key.range.start + len, len };
         self.post(Flight { purpose: Purpose::SelfTest, verb: Verb::Read, span, peer, local, _access: None }, &key)
     }
 
