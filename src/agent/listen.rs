@@ -55,11 +55,20 @@ fn check_advertised(told: &Address, bound: SocketAddr, accepts: impl Fn(IpAddr) 
     if told.port != bound.port() {
         return Ok(());
     }
-    let is_reached = if is_loopback(bound.ip()) {
-        told.resolve().is_ok_and(|found| found.iter().any(|address| is_loopback(address.ip())))
+    // A name may resolve only later, and is looked up only where that can show a mistake.
+    let found = if told.ip().is_some() || !bound.ip().is_unspecified() {
+        told.resolve().unwrap_or_default()
     } else {
-        told.ip().is_none_or(|ip| accepts(ip) || !interface_ips().contains(&ip))
+        Vec::new()
     };
+    let own = interface_ips();
+    let may_lead_here = |address: &SocketAddr| match address.ip() {
+        ip if accepts(ip) => true,
+        // A forwarder on this host would hold the port.
+        ip if is_loopback(ip) || own.contains(&ip) => TcpListener::bind(address).is_err(),
+        _ => !is_loopback(bound.ip()),
+    };
+    let is_reached = if found.is_empty() { !is_loopback(bound.ip()) } else { found.iter().any(may_lead_here) };
     ensure!(
         is_reached,
         Config,

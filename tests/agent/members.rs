@@ -40,6 +40,7 @@ fn an_advertised_address_that_cannot_lead_to_the_agent_is_refused() {
         ("0.0.0.0:0", "224.0.0.1", "no peer can call"),
         ("0.0.0.0:0", "::1", "listens only on 0.0.0.0"),
         ("127.0.0.1:0", "192.0.2.1", "listens only on 127.0.0.1"),
+        ("127.0.0.1:0", "127.0.0.2", "listens only on 127.0.0.1"),
     ] {
         let has_ipv6 = TcpListener::bind("[::1]:0").is_ok();
         let settings = format!(r#"{{"listen": "{listen}", "advertise": "{advertise}", "insecure": true}}"#);

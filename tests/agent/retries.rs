@@ -71,6 +71,24 @@ fn a_retry_with_a_new_tag_waits_for_its_offer_though_the_last_one_has_ended() {
 }
 
 #[test]
+fn a_retry_with_a_new_tag_takes_the_place_of_an_attempt_that_still_waits() {
+    for offer_first in [true, false] {
+        let (mut prefill, mut first, mut second) = (engine(4), engine(2), engine(1));
+        receive(&mut first, &prefill, "attempt 1", Duration::from_secs(20));
+        settle(&mut prefill, &mut first);
+        if offer_first {
+            offer(&mut prefill, "attempt 2");
+        }
+        receive(&mut second, &prefill, "attempt 2", Duration::from_secs(20));
+        assert!(first.ends(2, Ending::Failed).iter().all(|event| event.error.as_ref().unwrap().code() == Code::Tag));
+        if !offer_first {
+            offer(&mut prefill, "attempt 2");
+        }
+        assert_received(&mut prefill, &mut second);
+    }
+}
+
+#[test]
 fn a_retry_with_the_same_tag_is_told_what_it_needs() {
     let (mut prefill, mut first, mut second) = (engine(1), engine(1), engine(1));
     give_up(&mut prefill, &mut first, Duration::from_millis(150));

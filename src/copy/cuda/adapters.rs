@@ -60,13 +60,13 @@ pub(super) fn allocator(context: &Context, ranges: &[Range<u64>]) -> &'static st
     }
 }
 
-/// Neither libfabric nor UCX does this.
-pub(super) fn show_writes(context: &Context) -> Result<()> {
+/// Whether the GPU's kernels see an adapter's writes only after a flush.
+pub(super) fn needs_flush(context: &Context) -> Result<bool> {
     // SAFETY: the context is retained, and each call writes only its result.
     context.with(|| unsafe {
         let get = |which| cu_get!(cuDeviceGetAttribute(which, context.device));
         if get(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)? >= ORDERED_FOR_OWNER {
-            return Ok(());
+            return Ok(false);
         }
         let options: i32 = get(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)?;
         ensure!(
@@ -74,6 +74,14 @@ pub(super) fn show_writes(context: &Context) -> Result<()> {
             Unavailable,
             "the GPU neither orders an adapter's writes nor can flush them"
         );
+        Ok(true)
+    })
+}
+
+/// Neither libfabric nor UCX does this.
+pub(super) fn flush(context: &Context) -> Result<()> {
+    // SAFETY: the context is retained, and the call takes no pointer.
+    context.with(|| unsafe {
         cu!(cuFlushGPUDirectRDMAWrites(
             sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX,
             sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER

@@ -47,7 +47,13 @@ fn start(engine: Engine, context: Arc<Context>) -> Result<Arc<dyn Device>> {
     let run = move || engine.run(&current, &queue);
     let thread = std::thread::Builder::new().name("kvferry-cuda".into()).spawn(run);
     let thread = thread.map_err(|cause| error!(System, "cannot start the GPU's thread: {cause}"))?;
-    Ok(Arc::new(Cuda { context, engine: Some((tasks, thread)), health, idle_streams: Arc::default() }))
+    Ok(Arc::new(Cuda {
+        context,
+        engine: Some((tasks, thread)),
+        health,
+        needs_flush: Default::default(),
+        idle_streams: Arc::default(),
+    }))
 }
 
 struct Cuda {
@@ -55,6 +61,8 @@ struct Cuda {
     /// `None` only while it is dropped.
     engine: Option<(crossbeam_channel::Sender<Task>, JoinHandle<()>)>,
     health: Health,
+    /// Asked once, so that the thread that polls adapters calls the driver only where it must.
+    needs_flush: std::sync::OnceLock<Result<bool>>,
     idle_streams: after::IdleStreams,
 }
 
@@ -159,7 +167,8 @@ impl Device for Cuda {
     }
 
     fn show_adapters_writes(&self) -> Result<()> {
-        adapters::show_writes(&self.context)
+        let needs_flush = self.needs_flush.get_or_init(|| adapters::needs_flush(&self.context)).clone()?;
+        if needs_flush { adapters::flush(&self.context) } else { Ok(()) }
     }
 }
 

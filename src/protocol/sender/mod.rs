@@ -27,7 +27,7 @@ const MAX_ENTRIES: usize = 1 << 18;
 const OWN_ENTRIES: usize = 256;
 const MAX_TICKETS_A_LINK: usize = 1 << 16;
 
-const RETRY: &str = "a retry needs a new id or a new tag, and after a bare `release` or `hold`, a new id";
+const RETRY: &str = "a retry needs a new id or a new tag, and a new id if the earlier attempt has called `hold` or `release`, or calls late";
 
 /// What stays fixed for the life of an offer.
 #[derive(Debug)]
@@ -60,10 +60,11 @@ pub(crate) struct Sender {
 
 impl Sender {
     pub fn offer(&mut self, id: &Arc<str>, terms: Terms, snapshot: Snapshot, now: Instant) {
+        let attempt = Attempt::of(terms.tag.as_deref());
+        self.dismiss_readers(id, attempt, terms.tag.as_deref(), "the offer");
         let entry = self.entries.entry(id.clone()).or_insert_with(|| Entry::new(now, None));
         (entry.reused, entry.charge) = (self.ended.remove(id).then_some(now), None);
         entry.lease = entry.lease.max(now + terms.timeout);
-        let attempt = Attempt::of(terms.tag.as_deref());
         entry.begin(attempt);
         entry.attempt = Some(attempt);
         entry.offer = Some((terms, snapshot));
@@ -238,6 +239,9 @@ impl Sender {
                 error!(Limit, "{MAX_TICKETS_A_LINK} receives of this rank are open already; let some end first");
             return self.actions.push(Action::to_receiver(link, ToReceiver::Refused { ticket, error }));
         }
+        if let Some(attempt) = attempt.filter(|&attempt| self.ended.get(&id, Some(attempt), now).is_none()) {
+            self.dismiss_readers(&id, attempt, reader.tag(), "a later receive");
+        }
         let released = self.ended.get(&id, attempt, now) == Some(Ending::Released);
         let answer = match self.claim(&id, attempt, link, reader.timeout, now) {
             // A repeated ACK changes nothing, and is no mistake.
@@ -254,6 +258,19 @@ impl Sender {
             }
         };
         self.actions.push(Action::to_receiver(link, answer.unwrap_or(ToReceiver::Opened { ticket })));
+    }
+
+    /// Fails the receives of an earlier attempt that still wait for their offer. Their ACKs will then count for nothing.
+    fn dismiss_readers(&mut self, id: &Arc<str>, attempt: Attempt, tag: Option<&[u8]>, successor: &str) {
+        let is_superseded =
+            |entry: &&mut Entry| entry.offer.is_none() && entry.attempt.is_some_and(|last| last != attempt);
+        let Some(entry) = self.entries.get_mut(id).filter(is_superseded) else { return };
+        for ((link, ticket), reader) in std::mem::take(&mut entry.readers) {
+            self.links.entry(link).and_modify(|link| drop(link.tickets.remove(&ticket)));
+            let refusal =
+                reader.awaits_word().then(|| ToReceiver::Refused { ticket, error: reader.wrong_tag(successor, tag) });
+            self.actions.extend(refusal.map(|refusal| Action::to_receiver(link, refusal)));
+        }
     }
 
     fn fetch(&mut self, link: LinkId, lane: usize, chunk: Chunk) -> Result<()> {

@@ -1,12 +1,12 @@
 //! One receive, as its sender sees it.
 
 use super::Terms;
-use crate::Result;
-use crate::error::{ensure, error};
+use crate::error::error;
 use crate::layout::Tables;
 use crate::plan::{Progress, Side, View};
 use crate::protocol::message::{Chunk, ToReceiver};
 use crate::protocol::{Key, Pairing, Snapshot, Wish};
+use crate::{Error, Result};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -56,14 +56,22 @@ impl Reader {
         Some(ToReceiver::Ready { ticket, progress: snapshot.progress.clone(), tables, published })
     }
 
-    fn check(&self, wish: &Wish, terms: &Terms) -> Result<()> {
-        ensure!(
-            wish.tag == terms.tag,
+    pub fn tag(&self) -> Option<&[u8]> {
+        self.wish.as_ref()?.tag.as_deref()
+    }
+
+    pub fn wrong_tag(&self, other: &str, its_tag: Option<&[u8]>) -> Error {
+        let (theirs, ours) = (tag_in_words(its_tag), tag_in_words(self.tag()));
+        error!(
             Tag,
-            "the offer has {} and the receive has {}; give both the same tag, or check the request's id",
-            tag_in_words(terms.tag.as_deref()),
-            tag_in_words(wish.tag.as_deref())
-        );
+            "{other} has {theirs} and the receive has {ours}; give both the same tag, or check the request's id"
+        )
+    }
+
+    fn check(&self, wish: &Wish, terms: &Terms) -> Result<()> {
+        if wish.tag != terms.tag {
+            return Err(self.wrong_tag("the offer", terms.tag.as_deref()));
+        }
         self.pairing.parts.iter().try_for_each(|part| part.route.check(&terms.held, &wish.tokens))
     }
 

@@ -172,7 +172,7 @@ impl Engine {
             tracing::warn!("{:?} has not ended an operation that was given up, and is reopened", rail.placement.name);
             errands.run(move || nic.reopen(), move |engine, nic| engine.on_reopened(index, nic));
         }
-        if self.stop_by.is_none() {
+        if self.stop_by.is_none() && rail.nic.is_ok() {
             rail.tend_self_test(now);
         }
         if rail.fault().is_some() != rail.is_reported_dead {
@@ -188,6 +188,7 @@ impl Engine {
     fn on_reopened(&mut self, rail: usize, nic: Result<Box<dyn Nic>>) {
         if let Ok(nic) = &nic {
             self.shared.addresses.lock().insert(rail, nic.address().into());
+            self.links.values_mut().for_each(|link| link.on_reopened(&mut self.resources, rail, nic.address()));
         }
         let now = crate::clock::now();
         for (flight, result) in self.resources.rails[rail].on_reopened(nic) {
@@ -212,7 +213,8 @@ impl Engine {
     }
 
     pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
-        let self_tests = self.resources.rails.iter().filter_map(|rail| rail.self_test.next_deadline(now));
+        let open = self.resources.rails.iter().filter(|rail| rail.nic.is_ok());
+        let self_tests = open.filter_map(|rail| rail.self_test.next_deadline(now));
         self.links.values().filter_map(Link::next_deadline).chain(self_tests).min()
     }
 

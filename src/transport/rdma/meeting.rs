@@ -26,7 +26,7 @@ struct Greeting(
     Face,
     /// How long it waits for a message.
     Duration,
-    /// Whether it takes replacement pairs.
+    /// Whether it knows the notes that repair a link.
     #[serde(default, deserialize_with = "optional")]
     bool,
 );
@@ -74,13 +74,13 @@ pub(super) struct Peer {
     pub face: Face,
     /// How long it waits for a message.
     patience: Duration,
-    takes_replacements: bool,
+    knows_repairs: bool,
 }
 
 impl Peer {
     pub fn greet(control: &mut Control, fabric: &Fabric, timeout: Duration) -> Result<Self> {
         control.say(&Greeting(fabric.current_face(), timeout, true))?;
-        let Greeting(face, patience, takes_replacements) = control.hear()?;
+        let Greeting(face, patience, knows_repairs) = control.hear()?;
         ensure!(!face.rails.is_empty(), Protocol, "it has no rails");
         let mut providers = [&face.provider, &fabric.face.provider];
         providers.sort();
@@ -92,7 +92,7 @@ impl Peer {
             providers[1]
         );
         control.socket().set_read_timeout(Some(timeout * QUEUEING)).map_err(broken)?;
-        Ok(Self { face, patience, takes_replacements })
+        Ok(Self { face, patience, knows_repairs })
     }
 
     /// Whether both ends' adapters do it themselves.
@@ -116,7 +116,7 @@ impl<'a> Meeting<'a> {
     pub fn new(control: &'a mut Control, fabric: &Arc<Fabric>, peer: &'a Peer, role: Role) -> Result<Self> {
         let (report, verdicts) = crossbeam_channel::unbounded();
         let introduction =
-            Introduction { role, their_rails: peer.face.rails.clone(), takes_replacements: peer.takes_replacements };
+            Introduction { role, their_rails: peer.face.rails.clone(), knows_repairs: peer.knows_repairs };
         let id = fabric.ask(move |engine| Ok(engine.open_link(introduction, report)))?;
         let link = Handle { fabric: fabric.clone(), id };
         let mut placements =

@@ -63,6 +63,7 @@ pub(super) struct Flight {
 pub(super) struct Rail {
     /// First, so that it stops before what its operations use is dropped. The error says why the rail has none.
     pub nic: Result<Box<dyn Nic>>,
+    is_reopening: bool,
     flights: Slab<Flight>,
     /// The flights that were aborted and have not ended, and until when each is waited for.
     aborted: Vec<(usize, Instant)>,
@@ -91,6 +92,7 @@ impl Rail {
     ) -> Result<Self> {
         let registrar = Registrar::new(nic.domain(), &placement.name, device, scratch);
         Ok(Self {
+            is_reopening: false,
             flights: Slab::new(),
             aborted: Vec::new(),
             depth: nic.depth(),
@@ -113,11 +115,15 @@ impl Rail {
 
     /// Why the adapter itself does not work, whoever the peer is.
     pub fn fault(&self) -> Option<&Error> {
-        self.nic.as_ref().err().or(self.self_test.fault.as_ref())
+        self.nic.as_ref().err().filter(|_| !self.is_reopening).or(self.self_test.fault.as_ref())
     }
 
     pub fn is_idle(&self) -> bool {
         self.flights.is_empty()
+    }
+
+    pub fn carries_cache(&self) -> bool {
+        self.flights.iter().any(|(_, flight)| matches!(flight.purpose, Purpose::Move { .. }))
     }
 
     pub fn has_room(&self) -> bool {
@@ -181,16 +187,23 @@ impl Rail {
             return None;
         }
         let cause = self.wedged();
+        self.is_reopening = true;
         std::mem::replace(&mut self.nic, Err(cause)).ok()
     }
 
-    /// Returns the flights that ended with the old queue.
+    /// Returns the links' flights that ended with the old queue. A peer may be to blame, so a self-test proves nothing.
     pub fn on_reopened(&mut self, nic: Result<Box<dyn Nic>>) -> Vec<(Flight, Result<()>)> {
         let cause = self.wedged();
         self.nic = nic.map_err(|failure| error!(PeerLost, "{cause}, and it cannot be opened again: {failure}"));
         self.aborted.clear();
         self.load = 0;
-        self.flights.drain().map(|flight| (flight, Err(cause.clone()))).collect()
+        self.is_reopening = false;
+        self.self_test.restart();
+        self.flights
+            .drain()
+            .filter(|flight| !matches!(flight.purpose, Purpose::SelfTest))
+            .map(|flight| (flight, Err(cause.clone())))
+            .collect()
     }
 
     fn wedged(&self) -> Error {

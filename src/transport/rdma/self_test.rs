@@ -49,6 +49,11 @@ impl SelfTest {
         self.due = self.due.map(|due| due + time);
     }
 
+    pub fn restart(&mut self) {
+        self.stage = Stage::Resting;
+        self.due = None;
+    }
+
     /// An operation with a peer has ended well, which proves more than a test would.
     pub fn on_success(&mut self, now: Instant) {
         self.fault = None;
@@ -64,6 +69,8 @@ impl Rail {
         }
         let is_due = *self.self_test.due.get_or_insert(now + INTERVAL) <= now;
         match self.self_test.stage {
+            // Operations to a dead peer may hold up the test. They end by themselves, or with their queue.
+            _ if is_due && (self.carries_cache() || !self.has_room()) => self.self_test.due = Some(now + INTERVAL),
             Stage::Resting if is_due => {
                 self.self_test.stage = Stage::Posting;
                 self.self_test.due = Some(now + PATIENCE);

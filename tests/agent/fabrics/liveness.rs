@@ -155,6 +155,32 @@ fn an_idle_agent_is_unhealthy_while_its_own_adapters_are_dead_and_not_while_its_
     });
 }
 
+/// The middle rank posts to one peer and is posted to by another, and its queue is too short for the request.
+#[test]
+fn a_peer_whose_host_goes_dark_costs_no_other_peer_a_request_and_leaves_the_agent_healthy() {
+    isolated(&[&format!("{WEDGES} EFA_SIM_SQ_DEPTH=16 EFA_SIM_MAX_RDMA=65536")[..]; 4], |case| {
+        let settings = json!({"mode": MODES[case % 2], "provider": PROVIDERS[case / 2], "path": "direct"});
+        let [mut dark, mut middle, mut other] = [0, 1, 2].map(|adapter| engine(&efa(&[adapter], settings.clone())));
+        let reads = case % 2 == 0;
+        let mut serve_other = |middle: &mut Engine, request: &str| {
+            drop(if reads { serve(middle, &mut other, request) } else { serve(&mut other, middle, request) });
+        };
+        serve_other(&mut middle, "before");
+        let (prefill, decode) = if reads { (&mut dark, &mut middle) } else { (&mut middle, &mut dark) };
+        serve(prefill, decode, "first contact");
+        set_link(0, false);
+        start(prefill, decode, "lost", Duration::from_secs(60));
+        eventually("ended", || {
+            assert_eq!(problem(poster(MODES[case % 2], prefill, decode)), None);
+            decode.ranks[0].agent.stats().receives.live == 0
+        });
+        decode.fails(Code::PeerLost, &[]);
+        clear_up(prefill, decode, "lost");
+        serve_other(&mut middle, "after");
+        assert_eq!(middle.ranks[0].agent.stats().lost_links, 1);
+    });
+}
+
 #[test]
 fn two_pairs_that_each_lose_one_end_are_paired_again() {
     let roce = format!("EFA_SIM_REUSE_KEYS=1 {ROCE_IN_ONE_SUBNET} {IMPATIENT}");

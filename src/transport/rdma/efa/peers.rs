@@ -60,7 +60,7 @@ impl Peers {
                 self.forget_unused();
             }
             let peer = Arc::new(self.next_peer + 1);
-            self.restore(vec![(peer.clone(), address.into())]);
+            self.enter(peer.clone(), address.into());
             peer
         });
         self.number(&peer).map(|_| peer)
@@ -72,13 +72,18 @@ impl Peers {
         used.map(|entry| (entry.peer.clone(), entry.address.clone())).collect()
     }
 
-    /// Each is inserted at its first use.
+    /// Each is inserted at once, since its own operations need that. If it fails, the next post reports it.
     pub fn restore(&mut self, known: Vec<(Peer, Vec<u8>)>) {
         for (peer, address) in known {
-            self.next_peer = self.next_peer.max(*peer);
-            let needs_handshake = self.provider == Provider::Efa;
-            self.entries.insert(*peer, Entry { peer, address, number: None, inserted: 0, needs_handshake });
+            self.enter(peer.clone(), address);
+            let _ = self.number(&peer);
         }
+    }
+
+    fn enter(&mut self, peer: Peer, address: Vec<u8>) {
+        self.next_peer = self.next_peer.max(*peer);
+        let needs_handshake = self.provider == Provider::Efa;
+        self.entries.insert(*peer, Entry { peer, address, number: None, inserted: 0, needs_handshake });
     }
 
     /// The newest go first, since they may stand in the way of older ones.

@@ -38,6 +38,11 @@ pub(in crate::transport::rdma) enum Note {
     Replacement {
         ends: Ends,
     },
+    /// From the end that does not post: one of its rails has a new queue.
+    Reopened {
+        rail: usize,
+        address: Vec<u8>,
+    },
 }
 
 impl Link {
@@ -170,6 +175,7 @@ impl Link {
                     self.renew_key(resources, ends);
                 }
             }
+            Note::Reopened { rail, address } => self.follow_reopened(resources, rail, address),
             Note::Replacement { ends } => self.accept_replacement(resources, ends),
             _ => {}
         }

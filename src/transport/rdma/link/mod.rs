@@ -57,8 +57,8 @@ impl Role {
 pub(super) struct Introduction {
     pub role: Role,
     pub their_rails: Vec<RailFace>,
-    /// Whether the peer understands [`Note::Replacement`].
-    pub takes_replacements: bool,
+    /// Whether the peer understands [`Note::Replacement`] and [`Note::Reopened`].
+    pub knows_repairs: bool,
 }
 
 /// Hears how each probe went, while the link is being set up.
@@ -68,7 +68,7 @@ pub(super) struct Link {
     id: u64,
     role: Role,
     their_rails: Vec<RailFace>,
-    takes_replacements: bool,
+    knows_repairs: bool,
     pairs: BTreeMap<Ends, Pair>,
     verdicts: Option<Verdicts>,
     /// Notes wait until the progress thread has taken the link over.
@@ -92,16 +92,12 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn new(
-        id: u64,
-        Introduction { role, their_rails, takes_replacements }: Introduction,
-        verdicts: Verdicts,
-    ) -> Self {
+    pub fn new(id: u64, Introduction { role, their_rails, knows_repairs }: Introduction, verdicts: Verdicts) -> Self {
         Self {
             id,
             role,
             their_rails,
-            takes_replacements,
+            knows_repairs,
             pairs: BTreeMap::new(),
             verdicts: Some(verdicts),
             tell: Err(Vec::new()),

@@ -1,10 +1,12 @@
-//! Pairs that are made while a link lives: where two pairs each lose one end, the two other ends may reach each other.
+//! Repairs while a link lives. A rail that is reopened, perhaps for another link's sake, has a new address. And where two
+//! pairs each lose one end, the two other ends may reach each other.
 //!
 //! Nobody knows which end of a pair is dead, so both crossings are probed. A replacement joins rails that the link
 //! already uses, and so has their keys. Only a key that is written with is its own.
 
 use super::pair::{FIRST_RETRY, Pair};
 use super::{Link, Note};
+use crate::error::error;
 use crate::transport::rdma::engine::Resources;
 use crate::transport::rdma::nic::Verb;
 use crate::transport::rdma::pairing::Ends;
@@ -14,9 +16,37 @@ use std::time::Instant;
 const MOST_PAIRS: usize = 64;
 
 impl Link {
+    /// One of our rails has a new address, which matters if the peer posts to it.
+    pub fn on_reopened(&mut self, resources: &mut Resources, rail: usize, address: &[u8]) {
+        if self.role.posts || self.pairs.values().all(|pair| pair.rail != rail) {
+            return;
+        }
+        if self.knows_repairs {
+            return self.say(Note::Reopened { rail, address: address.into() });
+        }
+        let name = &resources.rails[rail].placement.name;
+        let cause = error!(PeerLost, "{name} was reopened, and the peer's release cannot follow that");
+        self.give_up(resources, &cause);
+    }
+
+    /// On the end that posts. What was sent to the old queue fails, and is repeated.
+    pub(super) fn follow_reopened(&mut self, resources: &mut Resources, rail: usize, address: Vec<u8>) {
+        let Some(theirs) = self.their_rails.get_mut(rail).filter(|_| self.role.posts) else { return };
+        theirs.address.clone_from(&address);
+        let moved: Vec<_> = self.pairs.keys().copied().filter(|ends| ends[1] == rail).collect();
+        for ends in moved {
+            self.fail_pair(resources, ends, error!(PeerLost, "the peer has reopened its adapter"), crate::clock::now());
+            let Some(pair) = self.pairs.get_mut(&ends) else { continue };
+            match resources.rails[pair.rail].nic().and_then(|nic| nic.connect(&address)) {
+                Ok(peer) => pair.peer = peer,
+                Err(cause) => pair.fault = Some(cause),
+            }
+        }
+    }
+
     /// On the end that posts, after the pair `failed` has gone down.
     pub(super) fn propose_replacements(&mut self, resources: &mut Resources, failed: Ends, now: Instant) {
-        if !self.takes_replacements || self.broken.is_some() || self.pairs[&failed].is_untried {
+        if !self.knows_repairs || self.broken.is_some() || self.pairs[&failed].is_untried {
             return;
         }
         let is_down = |pair: &Pair| pair.fault.is_some() && !pair.is_untried;

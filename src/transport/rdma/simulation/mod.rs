@@ -95,7 +95,7 @@ impl Host {
         let posts = (settings.side == Side::Receiver) == (verb == Verb::Read);
         let role = Role { posts, verb, on_device: true, abortable: false, timeout: settings.timeout };
         let theirs = peer.fabric.current_face();
-        let introduction = Introduction { role, their_rails: theirs.rails.clone(), takes_replacements: true };
+        let introduction = Introduction { role, their_rails: theirs.rails.clone(), knows_repairs: true };
         let id = self.engine.open_link(introduction, crossbeam_channel::unbounded().0);
         let (link, resources) = self.engine.link(id).unwrap();
         let pairs = (0..self.adapters.len().max(peer.adapters.len())).map(|pair| {

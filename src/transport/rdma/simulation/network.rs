@@ -2,7 +2,7 @@
 //! is valid.
 
 use crate::Result;
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::transport::rdma::nic::{Abilities, Domain, Key, Memory, Nic, Operation, Peer, Region, Rest, Span, Verb};
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
@@ -298,6 +298,8 @@ impl Nic for Card {
     }
 
     fn connect(&mut self, address: &[u8]) -> Result<Peer> {
+        let exists = (number(address) as u32 as usize) < self.port.network.borrow().adapters.len();
+        ensure!(exists, Unreachable, "there is no such adapter");
         Ok(Arc::new(number(address)))
     }
 
