@@ -79,8 +79,8 @@ BUGS: dict[str, tuple[str, str, str]] = {
     ),
     "repeat a failing operation for ever": (
         "transport/rdma/link/posting.rs",
-        "job.on_failed(span, now) >= timeout",
-        "job.on_failed(span, now) >= timeout * 1000",
+        "self.jobs.get_mut(&id).is_some_and(|job| job.on_failed(span, now) >= timeout)",
+        "{ self.pairs.values_mut().for_each(|pair| pair.on_moved()); false }",
     ),
     "wait for a wedged adapter for ever": (
         "transport/rdma/link/mod.rs",

@@ -34,6 +34,8 @@ pub(crate) struct Host {
     commands: crossbeam_channel::Receiver<Command>,
     fabric: Arc<Fabric>,
     heap: Heap,
+    /// On average.
+    turns_an_errand: u8,
 }
 
 impl Host {
@@ -54,7 +56,14 @@ impl Host {
         engine.resources.errands.held = Some(Vec::new());
         let fabric =
             Fabric { transport: Transport::Efa, account: Default::default(), face, shared, thread: Mutex::default() };
-        Self { adapters, engine, commands, fabric: Arc::new(fabric), heap }
+        Self {
+            adapters,
+            engine,
+            commands,
+            fabric: Arc::new(fabric),
+            heap,
+            turns_an_errand: [4, 200][fastrand::usize(..2)],
+        }
     }
 
     pub fn is_woken(&self, network: &Network) -> bool {
@@ -78,7 +87,7 @@ impl Host {
     /// Errands take their time, and end in any order.
     pub fn turn(&mut self) {
         let held = self.engine.resources.errands.held.as_mut().unwrap();
-        if !held.is_empty() && fastrand::u8(..4) == 0 {
+        if !held.is_empty() && fastrand::u8(..self.turns_an_errand) == 0 {
             held.swap_remove(fastrand::usize(..held.len()))();
         }
         self.engine.turn(&self.commands);
