@@ -49,6 +49,8 @@ impl World {
         for (number, card) in prefill.cards.iter().enumerate() {
             let sender = self.call(&card.address)?;
             ensure!(self.ranks[sender].agent.card == *card, Unreachable, "another agent answers there");
+            let is_reopening = |rank: usize| self.ranks[rank].host.as_ref().is_some_and(Host::is_reopening);
+            ensure!(!is_reopening(sender) && !is_reopening(decode), Unreachable, "an adapter has no queue");
             let peers = [
                 Peer {
                     deployment: own.deployment.id,

@@ -80,6 +80,10 @@ impl Host {
         self.engine.resources.errands.held.as_ref().is_some_and(|held| !held.is_empty())
     }
 
+    pub fn is_reopening(&self) -> bool {
+        self.engine.resources.rails.iter().any(|rail| rail.nic.is_err())
+    }
+
     pub fn health(&self) -> crate::Result<()> {
         self.fabric.health()
     }
