@@ -155,6 +155,19 @@ fn an_idle_agent_is_unhealthy_while_its_own_adapters_are_dead_and_not_while_its_
     });
 }
 
+/// The simulated adapter still reads from itself, as a real one may.
+#[test]
+fn a_roce_adapter_is_dead_while_its_interface_is_down() {
+    isolated(&[ROCE_IN_ONE_SUBNET], |_| {
+        let rank = engine(&adapters(&[0], json!({})));
+        let state = PathBuf::from(std::env::var_os("KVFERRY_SYSFS").unwrap()).join("class/net/rail0/operstate");
+        std::fs::write(&state, "down\n").unwrap();
+        eventually("unhealthy", || problem(&rank).is_some_and(|problem| problem.contains("its link is down")));
+        std::fs::write(&state, "up\n").unwrap();
+        eventually("healthy", || problem(&rank).is_none());
+    });
+}
+
 /// The middle rank posts to one peer and is posted to by another, and its queue is too short for the request.
 #[test]
 fn a_peer_whose_host_goes_dark_costs_no_other_peer_a_request_and_leaves_the_agent_healthy() {
